@@ -1,0 +1,62 @@
+"""Find the features inside a language model and test whether they are real."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `unmix --help` answers without importing torch.
+_EXPORTS = {
+    "core.codes": ["Codes"],
+    "core.dictionary": ["Dictionary"],
+    "core.direction": ["Direction"],
+    "core.edits": ["Ablate", "Add", "Apply", "Edit", "Splice"],
+    "core.errors": ["UnmixError"],
+    "core.site": ["Site"],
+    "core.stats": ["Estimate"],
+    "inputs.model": ["Model"],
+    "inputs.sources": ["Texts"],
+    "studies.demo": ["demo"],
+    "studies.evaluate": ["evaluate"],
+    "studies.features": ["features"],
+    "studies.report": ["report"],
+    "studies.run": ["run"],
+    "studies.survey": ["survey"],
+    "studies.train": ["train"],
+    "surveys.survey": ["Survey"],
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = list(_MODULES)
+
+if TYPE_CHECKING:
+    from unmix.core.codes import Codes as Codes
+    from unmix.core.dictionary import Dictionary as Dictionary
+    from unmix.core.direction import Direction as Direction
+    from unmix.core.edits import Ablate as Ablate
+    from unmix.core.edits import Add as Add
+    from unmix.core.edits import Apply as Apply
+    from unmix.core.edits import Edit as Edit
+    from unmix.core.edits import Splice as Splice
+    from unmix.core.errors import UnmixError as UnmixError
+    from unmix.core.site import Site as Site
+    from unmix.core.stats import Estimate as Estimate
+    from unmix.inputs.model import Model as Model
+    from unmix.inputs.sources import Texts as Texts
+    from unmix.studies.demo import demo as demo
+    from unmix.studies.evaluate import evaluate as evaluate
+    from unmix.studies.features import features as features
+    from unmix.studies.report import report as report
+    from unmix.studies.run import run as run
+    from unmix.studies.survey import survey as survey
+    from unmix.studies.train import train as train
+    from unmix.surveys.survey import Survey as Survey
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'unmix' has no attribute {name!r}")
+    return getattr(import_module(f"unmix.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,228 @@
+"""The one class that every recipe, and every baseline, becomes."""
+
+import operator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unmix.core import ops, store
+from unmix.core.codes import Codes
+from unmix.core.direction import Direction
+from unmix.core.errors import UnmixError
+from unmix.core.hardware import fast_dtype
+from unmix.core.site import Site
+
+FILE = "dictionary.safetensors"
+
+
+@dataclass(frozen=True)
+class ModelId:
+    """Enough to load a model again and to notice if it has changed."""
+
+    name: str
+    revision: str | None
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The activations that a dictionary is meant for.
+
+    Tokens whose norm exceeds `cutoff` are outliers: never trained on, scored or replaced.
+    """
+
+    model: ModelId | None = None
+    site: Site | None = None
+    output_site: Site | None = None
+    context: int | None = None
+    bos: bool = True
+    cutoff: float | None = None
+
+    def usual(self, h: Tensor) -> Tensor:
+        """Which tokens of h [..., n] are not outliers."""
+        return h.norm(dim=-1) <= (self.cutoff or torch.inf)
+
+
+@dataclass(frozen=True)
+class _Header:
+    k: int | None
+    recipe: str
+    origin: Origin
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dictionary:
+    """z = h @ encoder.T + encoder_bias;  h ≈ codes @ decoder + decoder_bias.
+
+    The codes are the positive entries among each token's `k` largest z, or else the entries above
+    their latent's `threshold`. Both matrices are [width, n]. Scale and centring are folded in, so
+    h is the model's raw activation.
+    """
+
+    encoder: Tensor
+    encoder_bias: Tensor
+    decoder: Tensor
+    decoder_bias: Tensor
+    k: int | None = None
+    threshold: Tensor | None = None
+    recipe: str = "custom"
+    origin: Origin = Origin()
+
+    def __post_init__(self) -> None:
+        if (self.k is None) == (self.threshold is None):
+            raise UnmixError("A dictionary needs either k or a threshold for each latent.")
+
+    @property
+    def width(self) -> int:
+        return len(self.encoder)
+
+    @property
+    def site(self) -> Site:
+        if self.origin.site is None:
+            raise UnmixError(
+                "This dictionary was trained on a file of activations, so it has no model or site."
+                "\nTrain with a model and --text to survey, evaluate or edit with it."
+            )
+        return self.origin.site
+
+    def encode(self, h: Tensor, *, fast: bool = False) -> Codes:
+        """Sparse codes [..., width] for activations [..., n]. Gradients flow back to h.
+
+        `fast` selects in bfloat16 where the hardware has it: values are then good to about 1%,
+        and a near tie may go the other way.
+        """
+        if h.shape[-1] != self.encoder.shape[1]:
+            raise UnmixError(
+                f"This dictionary reads activations of width {self.encoder.shape[1]}, but these "
+                f"have width {h.shape[-1]}. It was trained at {self.origin.site or 'no site'}."
+            )
+        x = h.reshape(-1, h.shape[-1]).to(self.encoder)
+        if not x.sum().isfinite():
+            raise UnmixError("Cannot encode activations that hold NaN or infinity.")
+        bias, dtype = self.encoder_bias, fast_dtype(x.device) if fast else x.dtype
+        if dtype != x.dtype and len(x):  # a large mean would use up bfloat16's eight bits
+            centre = x.detach().mean(0)
+            x, bias = x - centre, bias + self.encoder @ centre
+        if self.threshold is not None:
+            codes = ops.above(x, self.encoder, bias, self.threshold, dtype)
+        else:
+            assert self.k is not None
+            codes = ops.top_k(x, self.encoder, bias, self.k, dtype)
+        codes = ops.attach(codes, x, self.encoder, bias)
+        return Codes(replace(codes.pattern, shape=(*h.shape[:-1], self.width)), codes.values)
+
+    def decode(self, codes: Codes | Tensor) -> Tensor:
+        """Activations [..., n] from sparse or dense codes [..., width]."""
+        if codes.shape[-1] != self.width:
+            raise UnmixError(f"These codes have {codes.shape[-1]} latents, not {self.width}.")
+        if isinstance(codes, Tensor):
+            return codes.to(self.decoder) @ self.decoder + self.decoder_bias
+        shape = (*codes.shape[:-1], self.decoder.shape[1])
+        return ops.decode(codes, self.decoder).view(shape) + self.decoder_bias
+
+    def __len__(self) -> int:
+        return self.width
+
+    def __getitem__(self, latent: int) -> Direction:
+        """A latent's direction: it reads the pre-activation and writes the decoder row."""
+        if not 0 <= (i := operator.index(latent)) < self.width:
+            raise IndexError(f"There is no latent {i}: they run from 0 to {self.width - 1}.")
+        origin = self.origin
+        return Direction(
+            origin.output_site or origin.site,
+            self.encoder[[i]],
+            self.decoder[[i]],
+            self.encoder_bias[[i]],
+            f"latent {i}",
+            origin.model.name if origin.model else None,
+        )
+
+    def neighbours(self, count: int) -> tuple[Tensor, Tensor]:
+        """Each latent's closest others by decoder cosine; see `ranked` for the two tensors."""
+        unit = F.normalize(self.decoder, dim=1)
+        cosines, latents = ranked(unit, unit, min(count + 1, self.width))
+        itself = latents == torch.arange(self.width)[:, None]
+        others = itself.int().argsort(dim=1, stable=True)[:, :-1]
+        return cosines.gather(1, others), latents.gather(1, others)
+
+    def thresholded(self, sample: Tensor, l0: float) -> "Dictionary":
+        """A copy with the one threshold at which `l0` latents fire on the average sample token.
+
+        Exact: it lies between the (l0 · N)-th and the next largest z of the N tokens.
+        """
+        wanted = round(l0 * len(sample))
+        floor, pool = sample.new_zeros(()), sample.new_zeros(0)
+        for part in sample.split(max(1, 2**22 // self.width)):
+            pool = torch.cat([pool, ops.above(part, self.encoder, self.encoder_bias, floor).values])
+            if len(pool) > 2 * wanted:
+                pool = pool.topk(wanted + 1, sorted=False).values
+                floor = pool.min()
+        ordered = F.pad(pool, (0, wanted + 1)).topk(wanted + 1).values
+        return replace(self, k=None, threshold=ordered[-2:].mean().repeat(self.width))
+
+    @torch.no_grad()
+    def random_like(self, sample: Tensor, seed: int = 0) -> "Dictionary":
+        """The baseline: random tied directions, with this width, rule and L0 on `sample`.
+
+        It is centred on the sample and given the one decoder scale that fits it best.
+        """
+        noise = torch.randn(self.encoder.shape, generator=torch.Generator().manual_seed(~seed))
+        directions, mean = F.normalize(noise, dim=1).to(sample), sample.mean(0)
+        sample = sample[:8192]
+        twin = Dictionary(
+            directions,
+            -directions @ mean,
+            directions,
+            mean,
+            self.k or 1,
+            None,
+            "random",
+            self.origin,
+        )
+        if self.k is None:
+            twin = twin.thresholded(sample, len(self.encode(sample).values) / len(sample))
+        guess = twin.decode(twin.encode(sample)) - mean
+        fit = (guess * (sample - mean)).sum() / guess.square().sum().clamp(min=1e-30)
+        return replace(twin, decoder=directions * fit)
+
+    def to(self, device: str | torch.device) -> "Dictionary":
+        moved = {name: tensor.to(device) for name, tensor in self._tensors().items()}
+        return replace(self, **moved)  # type: ignore[arg-type]
+
+    def save(self, path: str | Path) -> None:
+        """Write a .safetensors file, or dictionary.safetensors inside a folder."""
+        store.save_tensors(_file(path), self._tensors(), _Header(self.k, self.recipe, self.origin))
+
+    @classmethod
+    def load(cls, path: str | Path, device: str | torch.device = "cpu") -> "Dictionary":
+        """Read a run folder's dictionary, or a file written by `save`."""
+        if not _file(path).exists():
+            raise UnmixError(f"There is no dictionary at {path}. `unmix train` makes one.")
+        tensors, header = store.load_tensors(_file(path), _Header)
+        return cls(**tensors, k=header.k, recipe=header.recipe, origin=header.origin).to(device)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def __repr__(self) -> str:
+        rule = f"k={self.k}" if self.k else "thresholds"
+        place = f", {self.origin.model.name} at {self.origin.site}" if self.origin.model else ""
+        return f"Dictionary({self.recipe}, {self.width} latents, {rule}{place})"
+
+
+def _file(path: str | Path) -> Path:
+    path = Path(path).expanduser()
+    return path if path.suffix == ".safetensors" else path / FILE
+
+
+def ranked(queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """For each query, its largest dot products with the keys and those keys' numbers, best first.
+
+    Both are [queries, count], on the CPU.
+    """
+    best = [(part @ keys.T).topk(count) for part in queries.split(max(64, 2**22 // len(keys)))]
+    values, indices = (torch.cat(part).cpu() for part in zip(*best, strict=True))
+    return values, indices

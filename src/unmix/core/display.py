@@ -1,0 +1,128 @@
+"""How results show themselves, and how long jobs show their progress.
+
+Users' text passes through here as plain text: never as markup or terminal control codes.
+"""
+
+import html
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import rich.box
+import rich.progress
+import rich.table
+from rich.console import Console
+from rich.text import Text
+
+from unmix.core import store
+
+T = TypeVar("T")
+
+_errors = Console(stderr=True, force_jupyter=False)
+_bars: list[rich.progress.Progress] = []
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters, newlines aside, spelled out."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def note(text: str) -> None:
+    """Tell the user something, on standard error."""
+    _errors.print(Text(printable(text)), soft_wrap=True)
+
+
+@contextmanager
+def progress(what: str, total: float | None, done: float = 0) -> Iterator[Callable[[float], None]]:
+    """A bar with the time left; yields the function that advances it. Bars may nest."""
+    bar = rich.progress.Progress(
+        rich.progress.TextColumn("{task.description:<22}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.TimeElapsedColumn(),
+        rich.progress.TimeRemainingColumn(),
+        console=_errors,
+        refresh_per_second=2,
+        speed_estimate_period=600,  # training alternates with capture
+        redirect_stdout=False,
+    )
+    nested = bool(_bars)
+    _bars.append(_bars[0] if nested else bar)
+    bar = _bars[0]
+    task = bar.add_task(what, total=total, completed=int(done))
+    try:
+        if not nested:
+            bar.start()
+        yield lambda amount: bar.advance(task, amount)
+        bar.update(task, total=1, completed=1)
+    finally:
+        _bars.pop()
+        if nested:
+            bar.remove_task(task)
+        else:
+            bar.stop()
+
+
+def track(items: Iterable[T], what: str, total: int) -> Iterator[T]:
+    with progress(what, total) as advance:
+        for item in items:
+            yield item
+            advance(1)
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+
+
+class Result:
+    """Base of frozen result dataclasses: they print as tables, in a notebook too, and give JSON."""
+
+    def tables(self) -> list[Table]:
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        return store.plain(self)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=1)
+
+    def show(self, console: Console) -> None:
+        for table in self.tables():
+            console.print(Text("\n" + printable(table.title), "bold"), soft_wrap=True)
+            drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+            for column in table.columns:
+                drawn.add_column(Text(printable(column)), overflow="fold")
+            for row in table.rows:
+                drawn.add_row(*(Text(printable(cell)) for cell in row))
+            if table.rows:
+                console.print(drawn)
+            for line in table.notes:
+                console.print(Text(printable(line)))
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        self.show(Console(file=text, width=110, force_jupyter=False, force_terminal=False))
+        return text.getvalue().strip()
+
+    def _repr_html_(self) -> str:
+        def tags(tag: str, cells: Iterable[str]) -> str:
+            return "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
+
+        return "".join(
+            f"{tags('h4', [table.title])}<table><tr>{tags('th', table.columns)}</tr>"
+            + "".join(f"<tr>{tags('td', row)}</tr>" for row in table.rows)
+            + f"</table>{tags('p', table.notes)}"
+            for table in self.tables()
+        )
+
+
+def cell(value: object, spec: str = "") -> str:
+    return "n/a" if value is None else format(value, spec)

@@ -1,0 +1,67 @@
+"""Everything that depends on the machine: the device, the precision, and whether a job fits."""
+
+import os
+import shutil
+from pathlib import Path
+
+import psutil
+import torch
+
+from unmix.core.errors import UnmixError, first_line
+
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def pick_device(device: str | torch.device | None = None) -> torch.device:
+    """The named device, checked; by default the accelerator if there is one, else the CPU."""
+    if device is None:
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.zeros(1, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise UnmixError(
+            f"Cannot use device '{device}': {first_line(error)}\n"
+            "Pass --device cpu, cuda, cuda:N or mps, or leave it out."
+        ) from error
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """The precision for training and surveys: bfloat16 where the hardware computes in it."""
+    if name := os.environ.get("UNMIX_PRECISION"):
+        if name not in PRECISIONS:
+            raise UnmixError(f"UNMIX_PRECISION is '{name}'; set it to float32 or bfloat16.")
+        return PRECISIONS[name]
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        flags = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+        native = bool(flags.get("avx512_bf16") or flags.get("amx_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    return psutil.virtual_memory().available
+
+
+def free_disk(path: Path) -> int:
+    path = path.resolve()
+    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
+
+
+def require_memory(needed: float, device: torch.device, job: str, fix: str) -> None:
+    _require(needed, free_memory(device), f"memory on {device}", job, fix)
+
+
+def require_disk(needed: float, path: Path, job: str, fix: str) -> None:
+    _require(needed, free_disk(path), f"disk at {path}", job, fix)
+
+
+def _require(needed: float, free: int, what: str, job: str, fix: str) -> None:
+    if needed > free:
+        raise UnmixError(
+            f"{job} needs about {needed / 1e9:,.1f} GB of {what}, "
+            f"and {free / 1e9:,.1f} GB is free.\n{fix}"
+        )

@@ -1,0 +1,157 @@
+"""Sparse products: one dense product a step, where a dense autoencoder spends five or six.
+
+`top_k` and `above` compute z = x Wᵀ + b without gradients and keep a few entries. `attach` makes
+those entries differentiable and `decode` sums their decoder rows. Every other product, forward
+and backward, touches the selected entries only. Weights are [latents, n]; x is [tokens, n].
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unmix.core.codes import Codes, Pattern
+
+_SAME_SIZE_INT = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@torch.no_grad()
+def top_k(
+    x: Tensor, weight: Tensor, bias: Tensor, k: int, dtype: torch.dtype | None = None
+) -> Codes:
+    """The positive entries among each token's k largest z, with z computed in `dtype`."""
+    values, latents = [], []
+    for z in _products(x, weight, bias, dtype):
+        # Positive floats sort as their bits do, and integers compare several times faster.
+        latents.append(_largest(z.view(_SAME_SIZE_INT[z.element_size()]), k))
+        values.append(z.gather(1, latents[-1]))
+    value = torch.cat(values).to(x.dtype)
+    tokens, slots = (value > 0).nonzero(as_tuple=True)
+    pattern = Pattern(tokens, torch.cat(latents)[tokens, slots], (len(x), len(weight)))
+    return Codes(pattern, value[tokens, slots])
+
+
+@torch.no_grad()
+def above(
+    x: Tensor, weight: Tensor, bias: Tensor, threshold: Tensor, dtype: torch.dtype | None = None
+) -> Codes:
+    """The entries of z that exceed their latent's threshold."""
+    parts, start = [], 0
+    for z in _products(x, weight, bias, dtype):
+        tokens, latents = (z > threshold).nonzero(as_tuple=True)
+        parts.append((tokens + start, latents, z[tokens, latents].to(x.dtype)))
+        start += len(z)
+    tokens, latents, values = (torch.cat(part) for part in zip(*parts, strict=True))
+    return Codes(Pattern(tokens, latents, (len(x), len(weight))), values)
+
+
+def attach(selected: Codes, x: Tensor, weight: Tensor, bias: Tensor) -> Codes:
+    """The selected entries of x Wᵀ + b, now with gradients to x, W and b."""
+    return selected.with_values(_Attach.apply(x, weight, bias, selected.values, selected.pattern))
+
+
+def decode(codes: Codes, weight: Tensor) -> Tensor:
+    """codes.to_dense() @ weight, as [tokens, n]."""
+    return _Decode.apply(codes.values, weight, codes.pattern)
+
+
+def _chunk(like: Tensor) -> int:
+    """Bytes to work on at once: a CPU wants them in its cache, a GPU wants few launches."""
+    return 2**23 if like.device.type == "cpu" else 2**30
+
+
+def _products(
+    x: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype | None
+) -> Iterator[Tensor]:
+    x, weight, bias = (t.to(dtype or x.dtype) for t in (x, weight, bias))
+    rows = max(512, _chunk(x) // (len(weight) * x.element_size()))
+    with torch.autocast(x.device.type, enabled=False):
+        for part in x.contiguous().split(rows):
+            yield F.linear(part, weight, bias)
+
+
+def _largest(z: Tensor, k: int, fold: int = 4) -> Tensor:
+    """Columns of each row's k largest entries: exact, and quicker than `topk` on wide rows.
+
+    Fold the row into groups. The k largest entries lie in the k groups with the largest maxima.
+    """
+    rows, width = z.shape
+    if width % fold or width < 4 * fold * k:
+        return z.topk(k, sorted=False).indices
+    stride = width // fold
+    groups = _largest(z.view(rows, fold, stride).amax(1), k)
+    members = torch.arange(0, width, stride, device=z.device)[:, None]
+    columns = (groups[:, None] + members).flatten(1)
+    return columns.gather(1, z.gather(1, columns).topk(k, sorted=False).indices)
+
+
+def _bags(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+    """Bag i is Σ weights[j] · table[rows[j]] over j in starts[i]:starts[i + 1]."""
+    return F.embedding_bag(
+        rows, table, starts[:-1], mode="sum", per_sample_weights=weights.contiguous()
+    )
+
+
+def _weight_gradient(weight: Tensor, p: Pattern, values: Tensor, table: Tensor) -> Tensor | None:
+    """dense(values)ᵀ @ table.
+
+    If the weight already holds a gradient, add to it in place and return None, as autograd would
+    next: paging in a fresh gradient each step costs several times more than computing it.
+    """
+    order, starts = p.by_latent
+    tokens, values, table = p.tokens[order], values[order], table.contiguous()
+    if not weight.is_leaf or weight.grad is None:
+        return _bags(table, tokens, starts, values)
+    size = max(1, _chunk(table) // 8 // (table.shape[1] * table.element_size()))
+    for first in range(0, len(weight), size):
+        own = starts[first : first + size + 1]
+        span = slice(int(own[0]), int(own[-1]))
+        weight.grad[first : first + size] += _bags(table, tokens[span], own - own[0], values[span])
+    return None
+
+
+class _Attach(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, z: Tensor, p: Pattern) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.pattern = p
+        return z.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), p = ctx.saved_tensors, ctx.pattern
+        to_x = to_weight = to_bias = None
+        if ctx.needs_input_grad[0]:
+            to_x = _bags(weight.detach(), p.latents, p.token_starts, grad)
+        if ctx.needs_input_grad[1]:
+            to_weight = _weight_gradient(weight, p, grad, x.detach())
+        if ctx.needs_input_grad[2]:
+            order, starts = p.by_latent
+            to_bias = _bags(x.new_ones(len(x), 1), p.tokens[order], starts, grad[order])[:, 0]
+        return to_x, to_weight, to_bias, None, None
+
+
+class _Decode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, weight: Tensor, p: Pattern) -> Tensor:
+        ctx.save_for_backward(values, weight)
+        ctx.pattern = p
+        return _bags(weight.detach(), p.latents, p.token_starts, values.detach())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (values, weight), p = ctx.saved_tensors, ctx.pattern
+        to_values = to_weight = None
+        if ctx.needs_input_grad[0]:
+            # grad[token] · weight[latent] for each entry. This is embedding_bag's gradient for its
+            # per-sample weights; with latents as the bags, it reads each decoder row once.
+            order, starts = p.by_latent
+            to_values = torch.empty_like(values)
+            to_values[order] = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+                weight, grad.contiguous(), p.tokens[order], starts[:-1], p.latents[order], 0
+            )
+        if ctx.needs_input_grad[1]:
+            to_weight = _weight_gradient(weight, p, values.detach(), grad)
+        return to_values, to_weight, None

@@ -1,0 +1,88 @@
+"""Estimates with 95% intervals."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+Z = 1.959964
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A measured value, its 95% interval, and the number of observations behind it."""
+
+    value: float
+    low: float
+    high: float
+    n: int
+
+    def __format__(self, spec: str) -> str:
+        spec = spec or ".3f"
+        return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
+
+    def __str__(self) -> str:
+        return format(self)
+
+
+def share(count: float, n: float) -> Estimate:
+    """A proportion of independent trials, with Wilson's interval."""
+    p, slack = count / n, Z**2 / n
+    middle = (p + slack / 2) / (1 + slack)
+    half = math.sqrt(max(p * (1 - p), 0) * slack + slack**2 / 4) / (1 + slack)
+    return Estimate(p, min(p, max(0.0, middle - half)), max(p, min(1.0, middle + half)), round(n))
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Σ top / Σ bottom, over observations that are independent only between clusters."""
+
+    top: np.ndarray
+    bottom: np.ndarray
+    clusters: np.ndarray
+
+    @classmethod
+    def of(cls, top: ArrayLike, bottom: ArrayLike, clusters: ArrayLike) -> "Ratio":
+        top = np.asarray(top, np.float64)
+        return cls(top, np.broadcast_to(bottom, top.shape).astype(np.float64), np.asarray(clusters))
+
+    @property
+    def value(self) -> float:
+        return float(self.top.sum() / self.bottom.sum())
+
+    def estimate(self) -> Estimate:
+        """The ratio, with a percentile interval from resampling whole clusters."""
+        return _interval(self.value, self._resample(np.unique(self.clusters), 0), len(self.top))
+
+    def accuracy(self) -> Estimate:
+        """As `estimate`, for a weighted share of successes; never narrower than Wilson's.
+
+        A bootstrap alone would claim certainty whenever every answer is right.
+        """
+        effective = float(self.bottom.sum() ** 2 / (self.bottom**2).sum())
+        found, least = self.estimate(), share(self.value * effective, effective)
+        return replace(found, low=min(found.low, least.low), high=max(found.high, least.high))
+
+    def minus(self, other: "Ratio", *, paired: bool) -> Estimate:
+        """The difference. If `paired`, equal labels are one cluster, resampled together."""
+        ours, theirs = np.unique(self.clusters), np.unique(other.clusters)
+        if paired:
+            ours = theirs = np.union1d(ours, theirs)
+        draws = self._resample(ours, 0) - other._resample(theirs, 0 if paired else 1)
+        return _interval(self.value - other.value, draws, min(len(self.top), len(other.top)))
+
+    def _resample(self, labels: np.ndarray, seed: int) -> np.ndarray:
+        index, n = np.searchsorted(labels, self.clusters), len(labels)
+        sums = np.stack([np.bincount(index, part, n) for part in (self.top, self.bottom)])
+        random = np.random.default_rng(seed)
+        top, bottom = np.transpose(
+            [sums.take(random.integers(n, size=n), 1).sum(1) for _ in range(RESAMPLES)]
+        )
+        return np.divide(top, bottom, out=np.full(RESAMPLES, np.nan), where=bottom != 0)
+
+
+def _interval(value: float, draws: np.ndarray, n: int) -> Estimate:
+    low, high = np.nanquantile(draws, [0.025, 0.975])
+    return Estimate(value, min(value, float(low)), max(value, float(high)), n)

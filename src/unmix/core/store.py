@@ -1,0 +1,85 @@
+"""Files that appear whole or not at all, and that say which format they are in."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from unmix.core.errors import UnmixError, first_line
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+
+@contextmanager
+def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` if the block succeeds.
+
+    A durable file also survives a power cut; a cache need not pay for that.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        yield scratch
+        if durable:
+            with scratch.open("r+b") as file:
+                os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def plain(value: Any) -> Any:
+    """Dataclasses, tuples and paths as the lists, dicts and strings of JSON."""
+    return TypeAdapter(type(value)).dump_python(value, mode="json")
+
+
+def save_json(path: Path, value: Any) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(json.dumps({"format": FORMAT, **plain(value)}, indent=1), "utf-8")
+
+
+def load_json(path: Path, kind: type[T]) -> T:
+    with _reading(path):
+        return _unpack(path, path.read_text("utf-8"), kind)
+
+
+def save_tensors(
+    path: Path, tensors: dict[str, Tensor], header: Any, *, durable: bool = True
+) -> None:
+    """Write a safetensors file, with `header` as JSON under the metadata key "unmix"."""
+    metadata = {"unmix": json.dumps({"format": FORMAT, **plain(header)})}
+    with atomic(path, durable=durable) as scratch:
+        save_file({k: t.detach().cpu().contiguous() for k, t in tensors.items()}, scratch, metadata)
+
+
+def load_tensors(path: Path, kind: type[T]) -> tuple[dict[str, Tensor], T]:
+    with _reading(path), safe_open(path, "pt") as file:
+        header = _unpack(path, (file.metadata() or {}).get("unmix", "{}"), kind)
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names}, header
+
+
+def _unpack(path: Path, text: str, kind: type[T]) -> T:
+    fields = json.loads(text)
+    if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
+        raise UnmixError(f"{path} was not written by unmix.")
+    if fields.pop("format") > FORMAT:
+        raise UnmixError(f"{path} was written by a newer unmix. Upgrade unmix to open it.")
+    return TypeAdapter(kind).validate_python(fields)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UnmixError(f"Cannot read {path}: {first_line(error)}") from error

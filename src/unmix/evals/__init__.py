@@ -1,0 +1,1 @@
+"""How faithful a dictionary is, and how interpretable its latents are."""

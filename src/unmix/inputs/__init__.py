@@ -1,0 +1,1 @@
+"""From a model and some text to a stream of activations."""

@@ -1,0 +1,129 @@
+"""Activations in fixed blocks, and their cache on disk."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from unmix.core import store
+from unmix.core.errors import UnmixError
+from unmix.core.hardware import fast_dtype
+from unmix.core.site import Site
+from unmix.inputs.corpus import Rows
+from unmix.inputs.model import Model
+
+BLOCK = 4096  # tokens
+
+
+@dataclass(frozen=True)
+class Block:
+    """h is float32 [row, position, n]; the rest are [row, position]. BOS is not `content`."""
+
+    h: Tensor
+    content: Tensor
+    ids: Tensor
+    documents: Tensor
+
+
+class Activations:
+    """Rows of activations, dealt into blocks so that each block samples the whole source.
+
+    Block i is always the same rows, so any block can be made again without those before it.
+    """
+
+    width: int
+
+    def __init__(self, rows: int, length: int, limit: int | None = None) -> None:
+        self.length, self._rows = length, rows
+        self.rows = min(rows, math.ceil(limit / length)) if limit else rows
+        self._per_block = max(1, BLOCK // length)
+        # Steps of about rows / φ visit every row once, spread evenly, with no table to store.
+        self._stride = round(rows * 0.618)
+        while math.gcd(self._stride, rows) != 1:
+            self._stride += 1
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.length
+
+    def __len__(self) -> int:
+        return math.ceil(self.rows / self._per_block)
+
+    def __iter__(self) -> Iterator[Block]:
+        return map(self.block, range(len(self)))
+
+    def members(self, block: int) -> list[int]:
+        turns = range(self.rows)[block * self._per_block : (block + 1) * self._per_block]
+        return [turn * self._stride % self._rows for turn in turns]
+
+    def block(self, index: int) -> Block:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Cache:
+    """A folder for captured blocks, and the bytes it may hold."""
+
+    folder: Path
+    budget: float
+
+
+class Captured(Activations):
+    """A model's activations at a site.
+
+    With a `cache`, they are computed in the fast precision and rounded to 16 bits, stored or not,
+    so that no result depends on the disk budget. Without one they are exact float32.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        site: Site,
+        text: Rows,
+        limit: int | None = None,
+        cache: Cache | None = None,
+    ) -> None:
+        super().__init__(text.count, text.context, limit)
+        self.model, self.site, self.text, self.cache = model, site, text, cache
+        self.width = model.width(site)
+
+    def block(self, index: int) -> Block:
+        ids, documents = self.text.take(self.members(index))
+        h = self._cached(index, ids, self.cache) if self.cache else self._capture(ids)
+        return Block(h, self.model.tokenizer.wrap(ids).content.to(h.device), ids, documents)
+
+    def _capture(self, ids: Tensor) -> Tensor:
+        rows = max(1, 1024 // self.length) if self.model.device.type == "cpu" else len(ids)
+        fast = self.cache is not None
+        h = torch.cat([self.model.capture(part, self.site, fast=fast) for part in ids.split(rows)])
+        if not h.sum().isfinite():
+            raise UnmixError(
+                f"{self.model.name} gives NaN or infinite activations at {self.site}.\n"
+                "Check its weights; if it is in float16, load it in float32 or bfloat16."
+            )
+        return h
+
+    def _cached(self, index: int, ids: Tensor, cache: Cache) -> Tensor:
+        device = self.model.device
+        made_by = self.model.id.fingerprint, self.site, fast_dtype(device)
+        key = hashlib.sha256(repr(made_by).encode() + ids.numpy().tobytes()).hexdigest()[:24]
+        path = cache.folder / f"{key}.safetensors"
+        try:
+            packed = {k: t.to(device) for k, t in store.load_tensors(path, dict)[0].items()}
+        except UnmixError:  # not there, or cut short by a power failure
+            packed = _pack(self._capture(ids))
+            if (index + 1) * self._per_block * self.length * (2 * self.width + 8) <= cache.budget:
+                store.save_tensors(path, packed, {}, durable=False)
+        return packed["values"].float().mul_(packed["scale"]).add_(packed["centre"])
+
+
+def _pack(h: Tensor) -> dict[str, Tensor]:
+    """Centre in float32, then scale each token into float16's range."""
+    centre = h.flatten(0, 1)[1::31].median(0).values
+    h = h - centre
+    scale = h.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+    return {"values": h.div_(scale).half(), "scale": scale, "centre": centre}

@@ -1,0 +1,215 @@
+"""From a source to rows of tokens on disk: deduplicated, shuffled, and split for holding out.
+
+Documents go through a temporary SQLite table keyed by a hash of their content. Reading it in key
+order is the shuffle, a repeated key is a duplicate, and dropping the high keys leaves a fair
+sample of a corpus larger than the job needs. Memory does not depend on the size of the corpus.
+"""
+
+import hashlib
+import json
+import math
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unmix.core import store
+from unmix.core.display import progress
+from unmix.core.errors import UnmixError
+from unmix.inputs.sources import Source
+from unmix.inputs.tokenizer import Document, Tokenizer
+
+HELD_OUT = 0.05
+CHARACTERS = 12  # kept for each token wanted; prose needs about 4.5
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What was read. `key` names the content and every choice that shaped it."""
+
+    key: str
+    name: str
+    heldout_name: str | None
+    context: int
+    documents: int
+    duplicates: int
+    rows: int
+    heldout_rows: int
+
+
+class Rows:
+    """A file of int32 [row, 2, context]: each token's id, and the number of its document."""
+
+    def __init__(self, path: Path, context: int) -> None:
+        self.path, self.context = path, context
+        self.count = path.stat().st_size // (8 * context)
+
+    def take(self, rows: list[int]) -> tuple[Tensor, Tensor]:
+        """Ids and document numbers, each [len(rows), context]."""
+        stored = np.memmap(self.path, "<i4", "r", shape=(self.count, 2, self.context))
+        ids, documents = torch.from_numpy(np.array(stored[rows], np.int64)).unbind(1)
+        return ids, documents
+
+
+@dataclass(frozen=True)
+class Corpus:
+    folder: Path
+    summary: Summary
+
+    @property
+    def train(self) -> Rows:
+        return Rows(self.folder / "train.bin", self.summary.context)
+
+    @property
+    def heldout(self) -> Rows:
+        return Rows(self.folder / "heldout.bin", self.summary.context)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Corpus":
+        return cls(folder, store.load_json(folder / "corpus.json", Summary))
+
+
+def tokenise(
+    source: Source,
+    heldout: Source | None,
+    tokenizer: Tokenizer,
+    folder: Path,
+    *,
+    key: str,
+    context: int,
+    tokens: int,
+    heldout_tokens: int,
+) -> Corpus:
+    """Write up to `tokens` for training and `heldout_tokens`, unless `folder` has them already.
+
+    Without a `heldout` source, about 5% of the text is set aside.
+    """
+    if (folder / "corpus.json").exists() and (found := Corpus.open(folder)).summary.key == key:
+        return found
+    (folder / "corpus.json").unlink(missing_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(prefix=".shuffle-", dir=folder) as scratch,
+        closing(sqlite3.connect(Path(scratch, "documents.db"))) as db,
+    ):
+        db.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+        enough = CHARACTERS * max(tokens, int(heldout_tokens / HELD_OUT / 2))
+        documents, duplicates = _spool(db, "text", source, enough)
+        if heldout:
+            _spool(db, "given", heldout, CHARACTERS * heldout_tokens * 8)
+            train, held = "text WHERE key NOT IN (SELECT key FROM given)", "given"
+        else:
+            column, last = _split(db)
+            train, held = (f"text WHERE {column} {side} {last}" for side in (">", "<="))
+        rows = _write(folder / "train.bin", _read(db, train), tokenizer, context, tokens)
+        # More than will be measured, so that what is measured is spread over many documents.
+        held_rows = _write(
+            folder / "heldout.bin", _read(db, held), tokenizer, context, 8 * heldout_tokens
+        )
+    names = source.name, heldout.name if heldout else None
+    summary = Summary(key, *names, context, documents, duplicates, rows, held_rows)
+    store.save_json(folder / "corpus.json", summary)
+    return Corpus(folder, summary)
+
+
+def _spool(db: sqlite3.Connection, table: str, source: Source, enough: int) -> tuple[int, int]:
+    """Fill a table with a fair sample of at least `enough` characters, or with all there are."""
+    db.execute(f"CREATE TABLE {table} (key INT UNIQUE, work INT, size INT, body TEXT)")
+    limit, held, documents, duplicates = 2**63 - 1, 0, 0, 0
+    with progress("Reading text", None):
+        for work in source.works(enough):
+            first = None
+            for document in work:
+                text = json.dumps(document, ensure_ascii=False, default=str)
+                body = text.encode(errors="replace")  # JSON can hold half a surrogate pair
+                key = int.from_bytes(hashlib.sha256(body).digest()[:8]) >> 1
+                first, documents = first or key, documents + 1
+                if key > limit:
+                    continue
+                row = key, first, len(text), body
+                if db.execute(f"INSERT OR IGNORE INTO {table} VALUES (?,?,?,?)", row).rowcount:
+                    held += len(text)
+                else:
+                    duplicates += 1
+                if held > 2 * enough:
+                    limit, held = _shrink(db, table, enough)
+    if not documents:
+        raise UnmixError(f"{source.name} is empty: it holds no text.")
+    return documents, duplicates
+
+
+def _shrink(db: sqlite3.Connection, table: str, enough: int) -> tuple[int, int]:
+    """Keep the lowest keys that hold `enough`. Returns the last of them and their size."""
+    limit = held = 0
+    with closing(db.execute(f"SELECT key, size FROM {table} ORDER BY key")) as rows:
+        for count, (limit, size) in enumerate(rows):  # noqa: B007
+            if (held := held + size) >= enough and count >= 40:
+                break
+    db.execute(f"DELETE FROM {table} WHERE key > ?", [limit])
+    return limit, held
+
+
+def _split(db: sqlite3.Connection) -> tuple[str, int]:
+    """Held-out documents are those whose `column` is at most the value returned with it.
+
+    The pieces of a long file or row stay on one side, unless that would hold out over a fifth.
+    """
+    (total,) = db.execute("SELECT sum(size) FROM text").fetchone()
+    for column in ("work", "key"):
+        held = last = 0
+        query = f"SELECT {column}, sum(size) FROM text GROUP BY 1 ORDER BY 1"
+        for count, (last, size) in enumerate(db.execute(query), 1):  # noqa: B007
+            if (held := held + size) >= HELD_OUT * total and count >= 2:
+                break
+        if held <= total / 5:
+            break
+    return column, last
+
+
+def _read(db: sqlite3.Connection, selection: str) -> Iterator[Document]:
+    return (
+        json.loads(body) for (body,) in db.execute(f"SELECT body FROM {selection} ORDER BY key")
+    )
+
+
+def _write(
+    path: Path, documents: Iterator[Document], tokenizer: Tokenizer, context: int, tokens: int
+) -> int:
+    wanted, count = math.ceil(tokens / context), 0
+    with (
+        store.atomic(path) as scratch,
+        scratch.open("wb") as file,
+        progress("Tokenising", wanted) as advance,
+    ):
+        for row in islice(_pack(documents, tokenizer, context), wanted):
+            file.write(np.array(row, "<i4").tobytes())
+            count += 1
+            advance(1)
+    return count
+
+
+def _pack(
+    documents: Iterator[Document], tokenizer: Tokenizer, context: int
+) -> Iterator[tuple[list[int], list[int]]]:
+    """Full rows. Each starts with BOS, and one more BOS stands between two documents."""
+    ids: list[int] = []
+    owners: list[int] = []
+    batches = iter(lambda: list(islice(documents, 64)), [])
+    for number, document in enumerate(d for batch in batches for d in tokenizer.encode(batch)):
+        done = 0
+        while done < len(document):
+            start = [tokenizer.marker] * (done == 0 if ids else tokenizer.bos)
+            part = document[done : done + context - len(ids) - len(start)]
+            ids += start + part
+            owners += [number] * (len(start) + len(part))
+            done += len(part)
+            if len(ids) == context:
+                yield ids, owners
+                ids, owners = [], []

@@ -1,0 +1,186 @@
+"""Text and tables, read from files as people save them, a little at a time."""
+
+import codecs
+import csv
+import glob
+import gzip
+import io
+import json
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import charset_normalizer
+import duckdb
+from safetensors import SafetensorError
+
+from unmix.core.display import note
+from unmix.core.errors import UnmixError, first_line
+
+TEXT = (".txt", ".md")
+TABLES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+MAX_ROW = 2**25  # bytes in one row of a table
+HEADER_WITHIN = 20  # rows of titles and notes that may stand above a header
+
+# Given a table's column names, in lower case: the ones to read. Raises UnmixError if they lack.
+Choose = Callable[[list[str]], list[str]]
+
+
+def kind(path: Path) -> str:
+    """The suffix that names the format: ".jsonl" for "a.JSONL.gz"."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """The file as text with plain newlines, whatever its encoding and compression."""
+    with reading(path), (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        sample = file.read(2**20)
+        # Valid UTF-8 is never put to a guess: the guesser takes a few emoji for Cyrillic.
+        encoding = "utf-8-sig"
+        if not _is_text(sample, encoding):
+            guess = charset_normalizer.from_bytes(sample).best()
+            if guess is None or not _is_text(sample, encoding := guess.encoding):
+                raise UnmixError(f"{path} is binary, not text. Leave it out, or save it as UTF-8.")
+            note(f"{path} is not UTF-8; reading it as {encoding}.")
+        file.seek(0)
+        yield io.TextIOWrapper(file, encoding)
+
+
+def _is_text(sample: bytes, encoding: str) -> bool:
+    try:
+        return (
+            codecs.getincrementaldecoder(encoding)().decode(sample).count("\0") <= len(sample) / 100
+        )
+    except UnicodeError:
+        return False
+
+
+def read_chunks(path: Path, size: int) -> Iterator[str]:
+    with open_text(path) as text:
+        yield from iter(lambda: text.read(size), "")
+
+
+def read_rows(path: Path, choose: Choose) -> Iterator[list[Any]]:
+    """The chosen columns of each row. Names match whatever their case or the spaces round them."""
+    readers = {".csv": _csv, ".tsv": _csv, ".json": _json, ".jsonl": _jsonl, ".parquet": _parquet}
+    if kind(path) not in readers:
+        raise UnmixError(f"{path} is not a table. Tables are {', '.join(TABLES)}.")
+    with reading(path):
+        yield from readers[kind(path)](path, choose)
+
+
+def pick(record: Any, choose: Choose) -> list[Any]:
+    """The chosen fields of a JSON record. A bare string is a record with one field, "text"."""
+    fields = record if isinstance(record, dict) else {"text": record}
+    fields = {_name(key): value for key, value in fields.items()}
+    return [fields[name] for name in choose(list(fields))]
+
+
+def _name(cell: str) -> str:
+    return cell.strip().strip('"').strip().lower()
+
+
+def _jsonl(path: Path, choose: Choose) -> Iterator[list[Any]]:
+    with open_text(path) as text:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_ROW), ""), 1):
+            if len(line) == MAX_ROW:
+                raise UnmixError(f"{path}, line {number}, is over {MAX_ROW >> 20} MB. Split it up.")
+            try:
+                if line.strip() and (record := json.loads(line)):
+                    yield pick(record, choose)
+            except json.JSONDecodeError as error:
+                raise UnmixError(f"{path}, line {number}, is not JSON: {error.msg}.") from error
+            except UnmixError as error:
+                raise UnmixError(f"Line {number}: {error}") from None
+
+
+def _json(path: Path, choose: Choose) -> Iterator[list[Any]]:
+    with _as_utf8(path) as copy, _database() as db:
+        query = f"FROM read_json_objects(?, format = 'auto', maximum_object_size = {MAX_ROW})"
+        for (text,) in _fetch(db.execute(query, [copy])):
+            if text and (record := json.loads(text)):
+                yield pick(record, choose)
+
+
+def _csv(path: Path, choose: Choose) -> Iterator[list[Any]]:
+    with _as_utf8(path) as copy, _database() as db:
+        with Path(copy).open(encoding="utf-8") as text:
+            lines = [text.readline(2**16) for _ in range(HEADER_WITHIN)]
+        if not "".join(lines).strip():
+            return
+        skip, separator, names = _header(lines, choose)
+        columns = [names.index(name) for name in choose([name for name in names if name])]
+        query = f"""FROM read_csv(?, skip = {skip}, delim = ?, header = true, all_varchar = true,
+                    null_padding = true, comment = '', parallel = false, sample_size = -1,
+                    max_line_size = {MAX_ROW})"""
+        for number, row in enumerate(_fetch(db.execute(query, [copy, separator])), 1):
+            if any(row[len(names) :]):
+                raise UnmixError(
+                    f"{path}: row {number} has more cells than the header. "
+                    f"Put text that holds {separator!r} in double quotes."
+                )
+            yield [row[i] for i in columns]
+
+
+def _header(lines: list[str], choose: Choose) -> tuple[int, str, list[str]]:
+    """The first line that names the wanted columns: its number, its separator and its names."""
+    refusals = []
+    for number, line in enumerate(lines):
+        # A lone column has no separator, so its commas are text.
+        separator = max("\x1f,;\t|", key=line.count)
+        names = [_name(cell) for cell in next(csv.reader([line], delimiter=separator), [])]
+        try:
+            choose([name for name in names if name])
+            return number, separator, names
+        except UnmixError as refusal:
+            refusals.append((sum(map(bool, names)) > 1, refusal))
+    raise max(refusals, key=lambda found: found[0])[1]  # the first line that looks like a header
+
+
+def _parquet(path: Path, choose: Choose) -> Iterator[list[Any]]:
+    with _database() as db:
+        table = db.read_parquet(glob.escape(str(path.resolve())))
+        numbers = {_name(column): i + 1 for i, column in enumerate(table.columns)}
+        chosen = ", ".join(f"#{numbers[name]}" for name in choose(list(numbers)))
+        yield from map(list, _fetch(table.project(chosen)))
+
+
+def _database() -> Any:
+    return duckdb.connect(config={"threads": 1}).execute("SET enable_progress_bar = false")
+
+
+def _fetch(result: Any) -> Iterator[tuple[Any, ...]]:
+    while rows := result.fetchmany(256):
+        yield from rows
+
+
+@contextmanager
+def _as_utf8(path: Path) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "table" + kind(path))
+        with open_text(path) as text, copy.open("w", encoding="utf-8", newline="") as file:
+            shutil.copyfileobj(text, file)
+        yield str(copy)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError as error:
+        raise UnmixError(f"{path} mixes encodings, or is not text. Save it as UTF-8.") from error
+    except (
+        OSError,
+        EOFError,
+        zlib.error,
+        ValueError,
+        RecursionError,
+        duckdb.Error,
+        SafetensorError,
+    ) as error:
+        raise UnmixError(f"Cannot read {path}: {first_line(error)}") from error

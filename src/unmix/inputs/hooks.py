@@ -1,0 +1,78 @@
+"""Finding a site among a model's modules, and reading or changing what passes through it."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from unmix.core.errors import UnmixError
+from unmix.core.site import KINDS, Site
+from unmix.inputs.families import FAMILIES
+
+
+class Point(NamedTuple):
+    module: nn.Module
+    is_input: bool
+
+
+class Sites:
+    """The sites of one `transformers` model."""
+
+    def __init__(self, module: Any) -> None:
+        self.family = FAMILIES.get(module.config.model_type)
+        self.blocks: list[nn.Module] = []
+        self._named: dict[Site, Point] = {}
+        if self.family:
+            self.blocks = list(module.base_model.get_submodule(self.family.blocks))
+            for layer, block in enumerate(self.blocks):
+                for kind in KINDS:
+                    path, is_input = self.family.locate(kind)
+                    self._named[Site(kind, layer)] = Point(block.get_submodule(path), is_input)
+        self._paths = dict(module.named_modules())
+        self._base_paths = dict(module.base_model.named_modules())
+
+    def find(self, site: str | Site) -> tuple[Site, Point]:
+        """The site under its usual name, and its place."""
+        site = Site.parse(site)
+        if site in self._named:
+            return site, self._named[site]
+        path = site.name.removesuffix(":input")
+        module = self._paths.get(path, self._base_paths.get(path))
+        if site.layer is not None or not path or module is None:
+            raise UnmixError(f"This model has no site '{site}'.\n{self.choices()}")
+        point = Point(module, path != site.name)
+        return next((name for name, p in self._named.items() if p == point), site), point
+
+    def choices(self) -> str:
+        paths = dict.fromkeys(re.sub(r"\b\d+\b", "N", path) for path in self._paths if path)
+        if self.family:
+            return (
+                f"Sites are {', '.join(f'{kind}.N' for kind in KINDS)}, with N from 0 to "
+                f"{len(self.blocks) - 1}; or a module path, such as "
+                f"{next(p for p in paths if p.endswith('N.mlp'))}."
+            )
+        return f"Name one of its modules: {', '.join(sorted(paths, key=len)[:30])}."
+
+
+@contextmanager
+def hooked(point: Point, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Pass the tensor at `point` through `change`, until the block ends."""
+
+    def first(value: Any) -> Any:
+        if isinstance(value, tuple) and value:
+            return (first(value[0]), *value[1:])
+        if not isinstance(value, Tensor):
+            raise UnmixError(
+                f"{type(point.module).__name__} does not pass a tensor there. "
+                "Name one of the modules inside it, or the output of the one before."
+            )
+        return change(value)
+
+    if point.is_input:
+        handle = point.module.register_forward_pre_hook(lambda _, args: first(args))
+    else:
+        handle = point.module.register_forward_hook(lambda _, args, output: first(output))
+    with handle:
+        yield

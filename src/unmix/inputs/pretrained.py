@@ -1,0 +1,60 @@
+"""Loading a `transformers` model by name, with no remote code and no arbitrary pickle."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
+
+from unmix.core.errors import UnmixError, first_line
+from unmix.core.hardware import require_memory
+
+
+def load(
+    name: str, device: torch.device, dtype: torch.dtype, revision: str | None = None
+) -> tuple[Any, Any, str | None]:
+    """The model, its tokenizer, and the hub commit they came from (None for a folder)."""
+    with _loading(name):
+        options = {"revision": revision, "trust_remote_code": False}
+        config = transformers.AutoConfig.from_pretrained(name, **options)
+        if config.is_encoder_decoder:
+            raise UnmixError(f"{name} is an encoder-decoder. Use a decoder or an encoder model.")
+        causal = config.model_type in CAUSAL and config.model_type not in MASKED
+        auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+        with torch.device("meta"):
+            size = auto.from_config(config, trust_remote_code=False).num_parameters()
+        require_memory(size * dtype.itemsize, device, name, "Choose a smaller model.")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise UnmixError(f"{name} has no tokenizer. Save it there with save_pretrained.")
+        module, loaded = auto.from_pretrained(
+            name, dtype=dtype, output_loading_info=True, **options
+        )
+        # An encoder's pooler is often left out of its checkpoint, and no site depends on it.
+        if missing := sorted(key for key in loaded["missing_keys"] if "pooler" not in key):
+            raise UnmixError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+        if not Path(name).is_dir():
+            config_file = transformers.utils.cached_file(name, "config.json", revision=revision)
+            revision = Path(config_file).parent.name
+    return module.to(device), tokenizer, revision
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    logging = transformers.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UnmixError(
+            f"Cannot load the model '{name}': {first_line(error)}\n"
+            "Give a Hugging Face name, such as distilbert/distilgpt2, or a model's folder."
+        ) from error
+    finally:
+        logging.set_verbosity(verbosity)

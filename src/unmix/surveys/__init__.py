@@ -1,0 +1,1 @@
+"""What each latent fires on, gathered in one pass over a corpus."""

@@ -1,0 +1,1 @@
+"""One sparse training engine, and the recipes that run on it."""

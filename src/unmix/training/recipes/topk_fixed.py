@@ -1,0 +1,13 @@
+"""TopK swapped after training for one threshold (Anthropic, Circuits Updates, August 2024)."""
+
+from torch import Tensor
+
+from unmix.core.dictionary import Dictionary
+from unmix.training.recipes.topk import TopK
+
+
+class TopKFixed(TopK):
+    """Trained as TopK; then f = z · H(z − θ), with θ set so that k latents fire on average."""
+
+    def finish(self, sample: Tensor) -> Dictionary:
+        return super().finish(sample).thresholded(sample, self.settings.l0)
