@@ -24,10 +24,10 @@ class Pattern:
         return _starts(self.tokens, math.prod(self.shape[:-1]))
 
     @cached_property
-    def by_latent(self) -> tuple[Tensor, Tensor]:
-        """The order that sorts entries by latent, and where each latent starts in that order."""
+    def by_latent(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The order that sorts entries by latent; in that order, latents' starts and the tokens."""
         latents, order = self.latents.int().sort(stable=True)
-        return order, _starts(latents, self.shape[-1])
+        return order, _starts(latents, self.shape[-1]), self.tokens.index_select(0, order)
 
 
 def _starts(ordered: Tensor, count: int) -> Tensor:

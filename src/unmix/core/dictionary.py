@@ -107,10 +107,10 @@ class Dictionary:
             centre = x.detach().mean(0)
             x, bias = x - centre, bias + self.encoder @ centre
         if self.threshold is not None:
-            codes = ops.above(x, self.encoder, bias, self.threshold, dtype)
+            codes = ops.above(x, self.encoder.to(dtype), bias, self.threshold)
         else:
             assert self.k is not None
-            codes = ops.top_k(x, self.encoder, bias, self.k, dtype)
+            codes = ops.top_k(x, self.encoder.to(dtype), bias, self.k)
         codes = ops.attach(codes, x, self.encoder, bias)
         return Codes(replace(codes.pattern, shape=(*h.shape[:-1], self.width)), codes.values)
 

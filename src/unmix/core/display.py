@@ -6,7 +6,6 @@ Users' text passes through here as plain text: never as markup or terminal contr
 import html
 import io
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,16 +18,12 @@ from rich.console import Console
 from rich.text import Text
 
 from unmix.core import store
+from unmix.core.errors import printable
 
 T = TypeVar("T")
 
 _errors = Console(stderr=True, force_jupyter=False)
 _bars: list[rich.progress.Progress] = []
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters, newlines aside, spelled out."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def note(text: str) -> None:

@@ -3,6 +3,7 @@
 `top_k` and `above` compute z = x Wᵀ + b without gradients and keep a few entries. `attach` makes
 those entries differentiable and `decode` sums their decoder rows. Every other product, forward
 and backward, touches the selected entries only. Weights are [latents, n]; x is [tokens, n].
+Selection computes in the precision of the W it is given, and returns values in that of x.
 """
 
 from collections.abc import Iterator
@@ -18,28 +19,24 @@ _SAME_SIZE_INT = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @torch.no_grad()
-def top_k(
-    x: Tensor, weight: Tensor, bias: Tensor, k: int, dtype: torch.dtype | None = None
-) -> Codes:
-    """The positive entries among each token's k largest z, with z computed in `dtype`."""
+def top_k(x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Codes:
+    """The positive entries among each token's k largest z."""
     values, latents = [], []
-    for z in _products(x, weight, bias, dtype):
+    for z in _products(x, weight, bias):
         # Positive floats sort as their bits do, and integers compare several times faster.
         latents.append(_largest(z.view(_SAME_SIZE_INT[z.element_size()]), k))
         values.append(z.gather(1, latents[-1]))
-    value = torch.cat(values).to(x.dtype)
-    tokens, slots = (value > 0).nonzero(as_tuple=True)
-    pattern = Pattern(tokens, torch.cat(latents)[tokens, slots], (len(x), len(weight)))
-    return Codes(pattern, value[tokens, slots])
+    value, latent = torch.cat(values).flatten().to(x.dtype), torch.cat(latents).flatten()
+    kept = (value > 0).nonzero()[:, 0]
+    pattern = Pattern(kept // k, latent.index_select(0, kept), (len(x), len(weight)))
+    return Codes(pattern, value.index_select(0, kept))
 
 
 @torch.no_grad()
-def above(
-    x: Tensor, weight: Tensor, bias: Tensor, threshold: Tensor, dtype: torch.dtype | None = None
-) -> Codes:
+def above(x: Tensor, weight: Tensor, bias: Tensor, threshold: Tensor) -> Codes:
     """The entries of z that exceed their latent's threshold."""
     parts, start = [], 0
-    for z in _products(x, weight, bias, dtype):
+    for z in _products(x, weight, bias):
         tokens, latents = (z > threshold).nonzero(as_tuple=True)
         parts.append((tokens + start, latents, z[tokens, latents].to(x.dtype)))
         start += len(z)
@@ -62,11 +59,9 @@ def _chunk(like: Tensor) -> int:
     return 2**23 if like.device.type == "cpu" else 2**30
 
 
-def _products(
-    x: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype | None
-) -> Iterator[Tensor]:
-    x, weight, bias = (t.to(dtype or x.dtype) for t in (x, weight, bias))
-    rows = max(512, _chunk(x) // (len(weight) * x.element_size()))
+def _products(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
+    x, bias = x.to(weight.dtype), bias.to(weight.dtype)
+    rows = 512 * max(1, _chunk(x) // (512 * len(weight) * x.element_size()))
     with torch.autocast(x.device.type, enabled=False):
         for part in x.contiguous().split(rows):
             yield F.linear(part, weight, bias)
@@ -78,7 +73,7 @@ def _largest(z: Tensor, k: int, fold: int = 4) -> Tensor:
     Fold the row into groups. The k largest entries lie in the k groups with the largest maxima.
     """
     rows, width = z.shape
-    if width % fold or width < 4 * fold * k:
+    if width % fold or width < 3 * fold * k:
         return z.topk(k, sorted=False).indices
     stride = width // fold
     groups = _largest(z.view(rows, fold, stride).amax(1), k)
@@ -100,15 +95,16 @@ def _weight_gradient(weight: Tensor, p: Pattern, values: Tensor, table: Tensor) 
     If the weight already holds a gradient, add to it in place and return None, as autograd would
     next: paging in a fresh gradient each step costs several times more than computing it.
     """
-    order, starts = p.by_latent
-    tokens, values, table = p.tokens[order], values[order], table.contiguous()
+    order, starts, tokens = p.by_latent
+    values, table = values.index_select(0, order), table.contiguous()
     if not weight.is_leaf or weight.grad is None:
         return _bags(table, tokens, starts, values)
-    size = max(1, _chunk(table) // 8 // (table.shape[1] * table.element_size()))
+    size = max(1, _chunk(table) // 2 // (table.shape[1] * table.element_size()))
     for first in range(0, len(weight), size):
         own = starts[first : first + size + 1]
         span = slice(int(own[0]), int(own[-1]))
-        weight.grad[first : first + size] += _bags(table, tokens[span], own - own[0], values[span])
+        part = _bags(table, tokens[span], own - own[0], values[span])
+        weight.grad[first : first + size].add_(part)
     return None
 
 
@@ -128,8 +124,10 @@ class _Attach(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             to_weight = _weight_gradient(weight, p, grad, x.detach())
         if ctx.needs_input_grad[2]:
-            order, starts = p.by_latent
-            to_bias = _bags(x.new_ones(len(x), 1), p.tokens[order], starts, grad[order])[:, 0]
+            order, starts, tokens = p.by_latent
+            to_bias = _bags(x.new_ones(len(x), 1), tokens, starts, grad.index_select(0, order))[
+                :, 0
+            ]
         return to_x, to_weight, to_bias, None, None
 
 
@@ -147,11 +145,11 @@ class _Decode(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             # grad[token] · weight[latent] for each entry. This is embedding_bag's gradient for its
             # per-sample weights; with latents as the bags, it reads each decoder row once.
-            order, starts = p.by_latent
-            to_values = torch.empty_like(values)
-            to_values[order] = torch.ops.aten._embedding_bag_per_sample_weights_backward(
-                weight, grad.contiguous(), p.tokens[order], starts[:-1], p.latents[order], 0
+            order, starts, tokens = p.by_latent
+            products = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+                weight, grad.contiguous(), tokens, starts[:-1], p.latents.index_select(0, order), 0
             )
+            to_values = torch.empty_like(values).scatter_(0, order, products)
         if ctx.needs_input_grad[1]:
             to_weight = _weight_gradient(weight, p, values.detach(), grad)
         return to_values, to_weight, None

@@ -36,12 +36,16 @@ class Summary:
 
     key: str
     name: str
-    heldout_name: str | None
     context: int
-    documents: int
     duplicates: int
-    rows: int
-    heldout_rows: int
+    overlap: int
+
+    def notes(self) -> list[str]:
+        dropped = {
+            "repeated another exactly and were read once": self.duplicates,
+            "are also in the held-out text and were not trained on": self.overlap,
+        }
+        return [f"{count:,} documents {why}." for why, count in dropped.items() if count]
 
 
 class Rows:
@@ -101,26 +105,24 @@ def tokenise(
     ):
         db.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
         enough = CHARACTERS * max(tokens, int(heldout_tokens / HELD_OUT / 2))
-        documents, duplicates = _spool(db, "text", source, enough)
+        duplicates, overlap = _spool(db, "text", source, enough), 0
         if heldout:
             _spool(db, "given", heldout, CHARACTERS * heldout_tokens * 8)
-            train, held = "text WHERE key NOT IN (SELECT key FROM given)", "given"
+            overlap = db.execute("DELETE FROM text WHERE key IN (SELECT key FROM given)").rowcount
+            train, held = "text", "given"
         else:
             column, last = _split(db)
             train, held = (f"text WHERE {column} {side} {last}" for side in (">", "<="))
-        rows = _write(folder / "train.bin", _read(db, train), tokenizer, context, tokens)
+        _write(folder / "train.bin", _read(db, train), tokenizer, context, tokens)
         # More than will be measured, so that what is measured is spread over many documents.
-        held_rows = _write(
-            folder / "heldout.bin", _read(db, held), tokenizer, context, 8 * heldout_tokens
-        )
-    names = source.name, heldout.name if heldout else None
-    summary = Summary(key, *names, context, documents, duplicates, rows, held_rows)
+        _write(folder / "heldout.bin", _read(db, held), tokenizer, context, 8 * heldout_tokens)
+    summary = Summary(key, source.name, context, duplicates, overlap)
     store.save_json(folder / "corpus.json", summary)
     return Corpus(folder, summary)
 
 
-def _spool(db: sqlite3.Connection, table: str, source: Source, enough: int) -> tuple[int, int]:
-    """Fill a table with a fair sample of at least `enough` characters, or with all there are."""
+def _spool(db: sqlite3.Connection, table: str, source: Source, enough: int) -> int:
+    """Fill a table with a fair sample of `enough` characters, or all. Counts the duplicates."""
     db.execute(f"CREATE TABLE {table} (key INT UNIQUE, work INT, size INT, body TEXT)")
     limit, held, documents, duplicates = 2**63 - 1, 0, 0, 0
     with progress("Reading text", None):
@@ -142,7 +144,7 @@ def _spool(db: sqlite3.Connection, table: str, source: Source, enough: int) -> t
                     limit, held = _shrink(db, table, enough)
     if not documents:
         raise UnmixError(f"{source.name} is empty: it holds no text.")
-    return documents, duplicates
+    return duplicates
 
 
 def _shrink(db: sqlite3.Connection, table: str, enough: int) -> tuple[int, int]:
@@ -181,8 +183,8 @@ def _read(db: sqlite3.Connection, selection: str) -> Iterator[Document]:
 
 def _write(
     path: Path, documents: Iterator[Document], tokenizer: Tokenizer, context: int, tokens: int
-) -> int:
-    wanted, count = math.ceil(tokens / context), 0
+) -> None:
+    wanted = math.ceil(tokens / context)
     with (
         store.atomic(path) as scratch,
         scratch.open("wb") as file,
@@ -190,9 +192,7 @@ def _write(
     ):
         for row in islice(_pack(documents, tokenizer, context), wanted):
             file.write(np.array(row, "<i4").tobytes())
-            count += 1
             advance(1)
-    return count
 
 
 def _pack(

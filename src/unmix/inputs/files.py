@@ -4,6 +4,7 @@ import codecs
 import csv
 import glob
 import gzip
+import hashlib
 import io
 import json
 import shutil
@@ -33,6 +34,11 @@ Choose = Callable[[list[str]], list[str]]
 def kind(path: Path) -> str:
     """The suffix that names the format: ".jsonl" for "a.JSONL.gz"."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def digest(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

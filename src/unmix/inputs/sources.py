@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import json
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from unmix.inputs import files
 from unmix.inputs.tokenizer import Document
 
 COLUMNS = ("text", "messages", "input_ids")
+RUN_RECORD = "unmix.json"  # marks a run folder
 PIECE = 4000  # characters; a text over twice as long is cut into documents of about this size
 
 _FORMATS = files.TEXT + files.TABLES
@@ -53,12 +55,23 @@ class Source:
         digests = []
         for part in self._parts:
             if isinstance(part, Path):
-                with files.reading(part), part.open("rb") as file:
-                    digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+                digests.append(files.digest(part))
             else:
                 content = list(part.documents) if isinstance(part, Texts) else part
                 digests.append(hashlib.sha256(json.dumps(content).encode()).hexdigest())
         return hashlib.sha256(repr((sorted(digests), self.column)).encode()).hexdigest()[:16]
+
+    @property
+    def size(self) -> float:
+        """Roughly how many characters there are."""
+        return sum(
+            part.stat().st_size * (4 if part.suffix.lower() in (".gz", ".parquet") else 1)
+            if isinstance(part, Path)
+            else sum(map(len, part.documents))
+            if isinstance(part, Texts)
+            else math.inf
+            for part in self._parts
+        )
 
     def check(self) -> None:
         """Read the first document, so that most mistakes show before a model is loaded."""
@@ -156,7 +169,7 @@ def _walk(path: Path) -> Iterator[Path]:
     if path.is_file() and files.kind(path) in _FORMATS:
         yield path
     for folder, folders, names in os.walk(path):
-        if ".unmix.lock" in names:
+        if RUN_RECORD in names:
             folders.clear()
             continue
         folders[:] = [name for name in folders if not name.startswith(".")]

@@ -39,7 +39,9 @@ class _Position:
 class Trainer:
     def __init__(self, recipe: Recipe, frame: Frame) -> None:
         self.recipe, self.frame, self.settings = recipe, frame, recipe.settings
-        self.optimizer = torch.optim.Adam(recipe.parameters(), eps=6.25e-10, fused=True)
+        self.optimizer = torch.optim.Adam(
+            recipe.parameters(), betas=(0.9, 0.99), eps=6.25e-10, fused=True
+        )
         self.position = _Position()
         self.last_fired = frame.mean.new_zeros(self.settings.width, dtype=torch.long)
         self.sums = frame.mean.new_zeros(4)  # tokens, squared error, squared input, firings
@@ -53,12 +55,12 @@ class Trainer:
         if len(x):
             self.optimizer.param_groups[0]["lr"] = self.settings.rate_at(self.position.step)
             with torch.enable_grad():
-                loss, codes, error = self.recipe(x, self.dead)
+                loss, codes, again = self.recipe(x, self.dead)
                 loss.backward()
             with torch.no_grad():
                 self._update()
                 self.last_fired.index_fill_(0, codes.latents, self.position.step)
-                squares = [float(t.flatten() @ t.flatten()) for t in (error, x)]
+                squares = [float(t.norm()) ** 2 for t in (again.sub_(x), x)]
                 self.sums += x.new_tensor([len(x), *squares, len(codes.values)])
         self.position.step += 1
         self.position.tokens += len(x)

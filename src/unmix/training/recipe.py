@@ -15,7 +15,7 @@ from unmix.training.settings import Settings
 class Outcome(NamedTuple):
     loss: Tensor
     codes: Codes
-    error: Tensor  # x − x′
+    reconstruction: Tensor
 
 
 class Recipe(nn.Module):
@@ -27,10 +27,19 @@ class Recipe(nn.Module):
         super().__init__()
         self.settings, self.precision = settings, fast_dtype(sample.device)
         directions = _starting_directions(sample, settings)
-        self.encoder = nn.Parameter(directions.clone())
+        self.encoder = nn.Parameter(directions / 2)  # k overlapping latents overshoot at 1
         self.decoder = nn.Parameter(directions)
         self.encoder_bias = nn.Parameter(sample.new_zeros(settings.width))
         self.decoder_bias = nn.Parameter(sample.new_zeros(sample.shape[1]))
+        self._rounded: Tensor | None = None
+
+    @torch.no_grad()
+    def selector(self) -> Tensor:
+        """The encoder in the precision that entries are selected in, kept in reused memory."""
+        if self._rounded is None or self.precision == self.encoder.dtype:
+            self._rounded = self.encoder.detach().to(self.precision)
+            return self._rounded
+        return self._rounded.copy_(self.encoder)
 
     def forward(self, x: Tensor, dead: Tensor) -> Outcome:
         """One batch [tokens, n]. `dead` marks the latents that have long been silent."""

@@ -1,0 +1,178 @@
+"""The command line: flags in, one library call, a table out."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import cyclopts
+from cyclopts import Parameter
+
+import unmix
+from unmix.core.errors import UnmixError, printable
+from unmix.studies.options import EvalOptions, TrainOptions
+
+app = cyclopts.App(
+    name="unmix",
+    help=unmix.__doc__,
+    version=unmix.__version__,
+    default_parameter=Parameter(negative=(), consume_multiple=True),
+    result_action="return_value",
+)
+
+Flat = Parameter(name="*")
+Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object instead of tables.")]
+Seed = Annotated[int, Parameter(help="Seeds every random choice.")]
+Device = Annotated[str | None, Parameter(help="cpu, cuda or mps. Default: the best there is.")]
+Folder = Annotated[Path, Parameter(name="DIR", help="A run folder.")]
+Out = Annotated[Path, Parameter(help="The run folder to write, or to continue.")]
+Moved = Annotated[str | None, Parameter(help="Where the run's model is now, if it has moved.")]
+MODEL = Parameter(help="A Hugging Face name or a folder.")
+TEXT = Parameter(
+    help="Files, folders or globs (txt, md, jsonl, json, csv, tsv, parquet; gzip too), "
+    "or a hub data set as owner/name."
+)
+Train = Annotated[TrainOptions, Flat]
+Eval = Annotated[EvalOptions, Flat]
+TRAIN, EVAL = TrainOptions(), EvalOptions()
+
+
+@app.command(sort_key=0)
+def demo(
+    *, out: Out = Path("runs/demo"), seed: Seed = 0, device: Device = None, as_json: Json = False
+) -> None:
+    """Find and score the features of distilgpt2, with nothing to choose."""
+    _print(unmix.demo(out, seed=seed, device=device), as_json)
+
+
+@app.command(sort_key=1)
+def run(
+    model: Annotated[str, MODEL],
+    /,
+    *,
+    text: Annotated[list[str], TEXT],
+    out: Out,
+    training: Train = TRAIN,
+    scoring: Eval = EVAL,
+    seed: Seed = 0,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Train, survey, evaluate and report."""
+    options = vars(training) | vars(scoring)
+    _print(unmix.run(model, text, out=out, seed=seed, device=device, **options), as_json)
+
+
+@app.command(sort_key=2)
+def train(
+    model: Annotated[str | None, MODEL] = None,
+    /,
+    *,
+    text: Annotated[list[str] | None, TEXT] = None,
+    out: Out,
+    activations: Annotated[
+        Path | None, Parameter(help="A .npy or .safetensors file, in place of a model and text.")
+    ] = None,
+    training: Train = TRAIN,
+    seed: Seed = 0,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Train one dictionary and measure it on held-out text."""
+    options = vars(training) | {"activations": activations, "seed": seed, "device": device}
+    _print(unmix.train(model, text, out=out, **options), as_json)
+
+
+@app.command(sort_key=3)
+def survey(
+    folder: Folder,
+    /,
+    *,
+    text: Annotated[list[str] | None, TEXT] = None,
+    tokens: Annotated[
+        str | None, Parameter(help="Most tokens to read. Default: 1,000 for each latent.")
+    ] = None,
+    column: Annotated[str | None, Parameter(help="The column that holds the text.")] = None,
+    out: Annotated[Path | None, Parameter(help="A new run folder, for a second survey.")] = None,
+    model: Moved = None,
+    seed: Seed = 0,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Find what each latent fires on, by default in the training text."""
+    found = unmix.survey(
+        folder, text, tokens=tokens, column=column, out=out, model=model, seed=seed, device=device
+    )
+    _print(found, as_json)
+
+
+@app.command(name="eval", sort_key=4)
+def evaluate(
+    folder: Folder,
+    /,
+    *,
+    scoring: Eval = EVAL,
+    model: Moved = None,
+    seed: Seed = 0,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Score how interpretable the latents are, beside a random dictionary."""
+    _print(unmix.evaluate(folder, model=model, seed=seed, device=device, **vars(scoring)), as_json)
+
+
+@app.command(sort_key=5)
+def report(
+    folder: Folder,
+    /,
+    *,
+    out: Annotated[
+        Path | None, Parameter(help="The file to write. Default: DIR/report.html.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write the report and feature browser, as one HTML file."""
+    path = unmix.report(folder, out=out)
+    print(json.dumps({"report": str(path)}) if as_json else path.as_uri())
+
+
+@app.command(sort_key=6)
+def features(
+    folder: Folder,
+    text: Annotated[str, Parameter(help="The text to look at.", allow_leading_hyphen=True)],
+    /,
+    *,
+    contrast: Annotated[
+        str | None, Parameter(help="A second text: list the latents that tell the two apart.")
+    ] = None,
+    top: Annotated[int, Parameter(help="Latents to list for each text.")] = 10,
+    model: Moved = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Show which latents fire on a text, and where."""
+    found = unmix.features(folder, text, contrast=contrast, top=top, model=model, device=device)
+    _print(found, as_json)
+
+
+def _print(result: Any, as_json: bool) -> None:
+    from rich.console import Console
+
+    if as_json:
+        print(result.to_json())
+    else:
+        result.show(Console(width=None if sys.stdout.isatty() else 110))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit status: 0, 2 for a mistake in the input, 130 after Ctrl-C."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(arguments, exit_on_error=False, print_error=False, suppress_keyboard_interrupt=False)
+    except (UnmixError, cyclopts.CycloptsError) as error:
+        print(f"unmix: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("unmix: Stopped. The same command continues from here.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,111 @@
+"""How faithful a dictionary is on held-out tokens, in float32. docs/metrics.md defines each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from unmix.core.dictionary import Dictionary
+from unmix.core.display import track
+from unmix.core.errors import UnmixError
+from unmix.core.stats import Estimate, Ratio, share
+from unmix.evals.columns import Columns
+from unmix.evals.splicing import Loss, spliced_losses
+from unmix.inputs.activations import Activations, Captured
+
+DENSE = 0.1  # a latent is dense if it fires on more than this share of tokens
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    """BOS never counts. Outliers count only in the `all_tokens` figures."""
+
+    tokens: int
+    outliers: int
+    fvu: Estimate
+    fvu_all_tokens: Estimate
+    l0: Estimate
+    dead: Estimate
+    dense: Estimate
+    shrinkage: Estimate
+    loss: Loss | None
+
+
+@torch.no_grad()
+def measure(
+    dictionaries: Sequence[Dictionary], heldout: Activations, loss_tokens: int
+) -> list[Fidelity]:
+    """Measure dictionaries of one origin on the same tokens. Loss uses the first `loss_tokens`."""
+    origin, shift = dictionaries[0].origin, dictionaries[0].decoder_bias
+    tokens, each = Columns(), [Columns() for _ in dictionaries]
+    counts = [torch.zeros(dictionary.width, dtype=torch.long) for dictionary in dictionaries]
+    sums = {usual: _Spread(shift) for usual in (True, False)}
+    for block in track(heldout, "Measuring", len(heldout)):
+        h, documents = block.h[block.content], block.documents[block.content.cpu()]
+        usual = origin.usual(h)
+        tokens.add(document=documents, usual=usual)
+        sums[True].add(h[usual], documents[usual.cpu()])
+        sums[False].add(h, documents)
+        for dictionary, columns, count in zip(dictionaries, each, counts, strict=True):
+            codes = dictionary.encode(h)
+            again = dictionary.decode(codes)
+            count += codes.latents[usual[codes.tokens]].bincount(minlength=len(count)).cpu()
+            columns.add(error=(h - again).square().sum(1), l0=codes.l0())
+            columns.add(size=again.square().sum(1), overlap=(h * again).sum(1))
+
+    usual, documents = tokens["usual"], tokens["document"]
+    if len(documents[usual].unique()) < 2:
+        raise UnmixError("The held-out text needs at least two documents. Give more text.")
+    losses: Sequence[Loss | None] = [None] * len(dictionaries)
+    if isinstance(heldout, Captured) and heldout.model.causal:
+        losses = spliced_losses(dictionaries, heldout, sums[True].mean.to(shift), loss_tokens)
+
+    def ratio(top: Tensor, bottom: Tensor | None = None) -> Estimate:
+        return Ratio.of(
+            top[usual], 1 if bottom is None else bottom[usual], documents[usual]
+        ).estimate()
+
+    return [
+        Fidelity(
+            tokens=int(usual.sum()),
+            outliers=int((~usual).sum()),
+            fvu=sums[True].unexplained(columns["error"][usual], documents[usual]),
+            fvu_all_tokens=sums[False].unexplained(columns["error"], documents),
+            l0=ratio(columns["l0"]),
+            dead=share(int((count == 0).sum()), len(count)),
+            dense=share(int((count > DENSE * usual.sum()).sum()), len(count)),
+            shrinkage=ratio(columns["size"], columns["overlap"]),
+            loss=loss,
+        )
+        for columns, count, loss in zip(each, counts, losses, strict=True)
+    ]
+
+
+class _Spread:
+    """Each document's Σ‖h − μ‖² about the mean μ of all documents, without keeping h."""
+
+    def __init__(self, shift: Tensor) -> None:
+        self.shift, self.columns = shift, Columns()  # a rough mean, to keep the sums precise
+
+    def add(self, h: Tensor, documents: Tensor) -> None:
+        h = (h - self.shift).cpu().double()
+        labels, index, counts = documents.unique(return_inverse=True, return_counts=True)
+        self.columns.add(
+            document=labels,
+            count=counts,
+            total=h.new_zeros(len(labels), h.shape[1]).index_add_(0, index, h),
+            squares=index.bincount(h.square().sum(1)).double(),
+        )
+
+    @property
+    def mean(self) -> Tensor:
+        return self.columns["total"].sum(0) / self.columns["count"].sum() + self.shift.cpu()
+
+    def unexplained(self, errors: Tensor, documents: Tensor) -> Estimate:
+        c, mean = self.columns, self.mean - self.shift.cpu()
+        spread = c["squares"] - 2 * c["total"] @ mean + c["count"] * (mean @ mean)
+        top = torch.cat([errors, torch.zeros(len(spread))])
+        bottom = torch.cat([torch.zeros(len(errors)), spread])
+        found = Ratio.of(top, bottom, torch.cat([documents, c["document"]])).estimate()
+        return Estimate(found.value, found.low, found.high, len(errors))

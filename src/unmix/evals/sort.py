@@ -1,0 +1,81 @@
+"""The sort eval: given two features' examples, which of them fires on a new text?"""
+
+import numpy as np
+import torch
+
+from unmix.evals.trial import Features, Trial
+from unmix.inputs.tokenizer import Tokenizer
+from unmix.surveys.firings import AFTER, BEFORE, Firings
+
+REPEAT = 8  # a query repeats a shown example if they share this many tokens in a row
+
+
+class Sort:
+    """Queries come from held-out documents, so none shares a document with a shown example."""
+
+    def __init__(self, features: Features, heldout: Firings, tokenizer: Tokenizer) -> None:
+        self.features, self.heldout, self.tokenizer = features, heldout, tokenizer
+        width = features.survey.width
+        self.starts = np.searchsorted(heldout.latents.numpy(), np.arange(width + 1))
+        self.askable: np.ndarray = features.common & (np.diff(self.starts) > 0)
+
+    def trials(self, count: int, seed: int, *, nearest: bool) -> tuple[list[Trial], int]:
+        """Up to `count` trials on distinct pairs, and how many pairs had no fair query.
+
+        A coin picks which of the pair supplies the query; the right answer alternates.
+        """
+        latents = np.flatnonzero(self.askable)
+        # Both kinds of pair start from the same latents, so a judge reads their examples once.
+        order = np.random.default_rng(seed).permutation(latents).tolist()
+        random = np.random.default_rng([seed, nearest])
+        trials: list[Trial] = []
+        asked, skipped = set(), 0
+        for first in order * (1 if nearest else 1 + 2 * count // max(1, len(order))):
+            if len(trials) == count:
+                break
+            others = (
+                self.features.survey.neighbours[first].tolist()
+                if nearest
+                else random.choice(latents, 8).tolist()
+            )
+            second = next((i for i in others if i != first and self.askable[i]), None)
+            if second is None:
+                skipped += 1
+                continue
+            firing, silent = random.permutation([first, second]).tolist()
+            if (firing, silent) in asked:
+                continue
+            asked.add((firing, silent))
+            if query := self._query(firing, silent, random):
+                answer = 1 + len(trials) % 2
+                pair = (firing, silent) if answer == 1 else (silent, firing)
+                trials.append(Trial(pair, (query[0],), answer, query[1], str(firing)))
+            else:
+                skipped += 1
+        return trials, skipped
+
+    def _query(
+        self, firing: int, silent: int, random: np.random.Generator
+    ) -> tuple[str, float] | None:
+        """A window round a uniformly drawn firing, in which the other latent is silent."""
+        places = self.heldout.places.numpy()
+        own = np.arange(self.starts[firing], self.starts[firing + 1])
+        other = places[self.starts[silent] : self.starts[silent + 1]]
+        alone = other.searchsorted(places[own] - BEFORE) == other.searchsorted(
+            places[own] + AFTER, "right"
+        )
+        shown = {
+            run
+            for example in self.features[firing] + self.features[silent]
+            for run in _runs(example.tokens)
+        }
+        entries = torch.from_numpy(random.permutation(own[alone])[:16])
+        for ids, values in zip(*self.heldout.around(entries), strict=True):
+            tokens = tuple(filter(None, self.tokenizer.pieces(ids[ids >= 0].tolist())))
+            if shown.isdisjoint(_runs(tokens)):
+                return "".join(tokens), self.features.strength(firing, float(values.max()))
+        return None
+
+
+def _runs(tokens: tuple[str, ...]) -> list[tuple[str, ...]]:
+    return [tokens[i : i + REPEAT] for i in range(max(1, len(tokens) - REPEAT + 1))]

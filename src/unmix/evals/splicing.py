@@ -1,0 +1,100 @@
+"""What the model loses when its activations are replaced by their reconstruction."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from unmix.core.dictionary import Dictionary
+from unmix.core.display import track
+from unmix.core.edits import Apply, Edit, Splice
+from unmix.core.site import Site
+from unmix.core.stats import Estimate, Ratio
+from unmix.evals.columns import Columns
+from unmix.inputs.activations import Activations, Captured
+from unmix.inputs.model import Model
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Next-token loss in nats, with the reconstruction spliced into the model."""
+
+    clean: Estimate
+    spliced: Estimate
+    increase: Estimate
+    increase_all_tokens: Estimate
+    recovered: Estimate | None  # None where ablating the site does not clearly hurt
+    kl: Estimate
+
+
+def spliced_losses(
+    dictionaries: Sequence[Dictionary], heldout: Captured, mean: Tensor, tokens: int
+) -> list[Loss]:
+    """On the first `tokens` held-out tokens. Ablating the site means setting it to `mean`."""
+    model, site = heldout.model, heldout.site
+    rows = Activations(heldout.text.count, heldout.length, tokens)
+    members = [row for block in range(len(rows)) for row in rows.members(block)]
+    size = max(
+        1,
+        (2**23 if model.device.type == "cpu" else 2**27)
+        // heldout.length
+        // model.tokenizer.vocabulary,
+    )
+    batches = [members[i : i + size] for i in range(0, len(members), size)]
+    common, each = Columns(), [Columns() for _ in dictionaries]
+    for batch in track(batches, "Splicing", len(batches)):
+        ids, documents = heldout.text.take(batch)
+        passes = _Passes(model, site, ids)
+        usual = dictionaries[0].origin.usual(passes.h) | ~passes.content
+        keep = (usual & passes.content)[..., None]
+        ablated, _ = passes.under(Apply(site, lambda h, keep=keep: mean.where(keep, h)))  # type: ignore[misc]
+        common.add(
+            clean=passes.clean, ablated=ablated, document=documents[:, :-1][passes.scored.cpu()]
+        )
+        for dictionary, columns in zip(dictionaries, each, strict=True):
+            loss, kl = passes.under(Splice(dictionary))
+            every = loss if usual.all() else passes.under(Splice(dictionary, outliers=True))[0]
+            columns.add(loss=loss, kl=kl, every=every)
+
+    def ratio(top: Tensor, bottom: Tensor | int = 1) -> Estimate:
+        return Ratio.of(top, bottom, common["document"]).estimate()
+
+    clean, ablated = common["clean"], common["ablated"]
+    matters = ratio(ablated - clean).low > 0
+    return [
+        Loss(
+            clean=ratio(clean),
+            spliced=ratio(c["loss"]),
+            increase=ratio(c["loss"] - clean),
+            increase_all_tokens=ratio(c["every"] - clean),
+            recovered=ratio(ablated - c["loss"], ablated - clean) if matters else None,
+            kl=ratio(c["kl"]),
+        )
+        for c in each
+    ]
+
+
+class _Passes:
+    """Forward passes on some rows, which share the work of the blocks before the site."""
+
+    def __init__(self, model: Model, site: Site, ids: Tensor) -> None:
+        self.model, self.tokens, self.resume = model, model.tokenize(ids), None
+        if site.layer is None:
+            self.h = model.capture(ids, site)
+        else:
+            self.h, start = model.capture(ids, [site, Site("resid_pre", site.layer)])
+            self.resume = site.layer, start
+        self.content = self.tokens.content
+        self.scored = self.content[:, :-1] & self.content[:, 1:]  # neither from BOS nor of BOS
+        self.log_p, self.clean = self._predict()
+        self.p = self.log_p.exp()
+
+    def under(self, edit: Edit) -> tuple[Tensor, Tensor]:
+        """Each scored token's cross-entropy under an edit, and its KL from the clean model."""
+        with self.model.edit(edit):
+            log_q, loss = self._predict()
+        return loss, log_q.neg_().add_(self.log_p).mul_(self.p).sum(-1)[:, :-1][self.scored]
+
+    def _predict(self) -> tuple[Tensor, Tensor]:
+        log_p = self.model.logits(self.tokens, resume=self.resume).log_softmax(-1)
+        return log_p, -log_p[:, :-1].gather(2, self.tokens.ids[:, 1:, None])[..., 0][self.scored]

@@ -1,0 +1,219 @@
+"use strict";
+// Corpus text reaches the page only as text nodes, through `make`.
+
+const byId = (id) => document.getElementById(id);
+const PAGE = 200;
+
+function make(tag, properties, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children.flat());
+  return element;
+}
+const div = (className, ...children) => make("div", { className }, ...children);
+const span = (className, ...children) => make("span", { className }, ...children);
+const heading = (title, remark = "") => make("h3", {}, title, " ", span("note", remark));
+
+async function unpack(name) {
+  const binary = atob(byId(`shard-${name}`).textContent);
+  const bytes = new Uint8Array(binary.length);
+  for (let i = 0; i < bytes.length; i++) bytes[i] = binary.charCodeAt(i);
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  return new Response(stream).json();
+}
+
+// Pieces of a page
+
+const visible = (text) => text.replaceAll("\n", "⏎").replaceAll("\t", "⇥");
+const short = (value) => String(Number(value.toPrecision(3)));
+const percent = (value) => `${Number((100 * value).toPrecision(2))}%`;
+
+function token(text) {
+  return span("token", text.trim() ? visible(text).trim() : visible(text).replaceAll(" ", "␣"));
+}
+
+function example([tokens, values], maximum) {
+  const pieces = tokens.map((text, i) => {
+    if (!values[i]) return visible(text);
+    const mark = make("mark", { title: values[i] }, visible(text));
+    mark.style.setProperty("--level", `${Math.min(100, 15 + (85 * values[i]) / maximum)}%`);
+    return mark;
+  });
+  return div("example", span("peak", short(Math.max(...values))), span("text", pieces));
+}
+
+function row(index, latent, figure) {
+  return make(
+    "a",
+    { className: "row", href: `#${latent}` },
+    span("number", String(latent)),
+    span("tokens", index.firesOn[latent].slice(0, 5).map(token)),
+    span("note", figure),
+  );
+}
+
+function histogram(page, maximum) {
+  const counts = page.histogram.slice(0, page.histogram.findLastIndex((count) => count) + 1);
+  const tallest = Math.log1p(Math.max(...counts));
+  const bars = counts.map((count, i) => {
+    const range = `${short(i * page.binWidth)} to ${short((i + 1) * page.binWidth)}`;
+    const bar = make("div", { title: `${range}: ${count.toLocaleString("en")} tokens` });
+    bar.style.height = `${(100 * Math.log1p(count)) / tallest}%`;
+    return bar;
+  });
+  return [div("histogram", bars), div("ends note", span("", "0"), span("", short(maximum)))];
+}
+
+function featurePage(index, latent, page) {
+  const [count, maximum] = [index.counts[latent], index.maximum[latent]];
+  const list = (examples) => examples.map((one) => example(one, maximum));
+  const bands = page.bands.map((examples, band) => {
+    const [low, high] = [band, band + 1].map((edge) => (100 * edge) / page.bands.length);
+    const title = heading(`${low}% to ${high}% of the maximum`, "drawn at random");
+    return examples.length ? [title, ...list(examples)] : [];
+  });
+  const promotes = index.promotes[latent];
+  const summary = count
+    ? `Fires on ${percent(count / index.tokens)} of tokens (${count.toLocaleString("en")} of ` +
+      `${index.tokens.toLocaleString("en")}). Its maximum is ${maximum}.`
+    : `Never fired in ${index.tokens.toLocaleString("en")} tokens.`;
+  return [
+    make("h1", {}, `Latent ${latent}`),
+    div("note", summary),
+    div(
+      "columns",
+      div("", count ? [heading("Strongest examples"), ...list(page.top)] : [], bands.reverse().flat()),
+      div(
+        "",
+        count ? [heading("Activations", "counts on a log scale"), ...histogram(page, maximum)] : [],
+        promotes.length ? [heading("Promotes", "as the next token"), div("", promotes.map(token))] : [],
+        heading("Nearest neighbours", "by decoder cosine"),
+        page.neighbours.map((other, i) => row(index, other, page.cosines[i].toFixed(2))),
+      ),
+    ),
+  ];
+}
+
+function miss(index, { latents, texts, answer, strength, reason, examples }) {
+  const outcome = (i) =>
+    i + 1 === answer
+      ? span("good", `fired, at ${percent(strength)} of its maximum`)
+      : span("warn", "the judge’s choice");
+  const quoted = texts.map((text, i) =>
+    div("", span("text", `“${visible(text)}” `), texts.length > 1 ? outcome(i) : []),
+  );
+  const sides = latents.map((latent, i) => {
+    const link = make("a", { href: `#${latent}` }, `Latent ${latent}`);
+    return div(
+      "",
+      make("h3", {}, link, " ", latents.length > 1 ? outcome(i) : []),
+      examples[i].map((one) => example(one, index.maximum[latent])),
+    );
+  });
+  return div("miss", quoted, div("sides", sides), div("note", reason));
+}
+
+// Search: a latent's number, the tokens it fires on or promotes, and its strongest examples
+
+let exampleTexts;
+async function readExampleTexts(index) {
+  const texts = [];
+  for (let shard = 0; shard * index.shard < index.counts.length; shard++) {
+    for (const page of await unpack(shard)) {
+      texts.push(page.top.map(([tokens]) => tokens.join("").toLowerCase()));
+    }
+  }
+  return texts;
+}
+
+async function matches(index, query) {
+  const all = index.counts.map((_, latent) => latent);
+  if (!query) return all.sort((a, b) => !index.counts[a] - !index.counts[b]);
+  const texts = await (exampleTexts ??= readExampleTexts(index));
+  const same = (text) => text.trim().toLowerCase() === query;
+  const scores = all.map((latent) => {
+    const rank = index.firesOn[latent].findIndex(same);
+    return (
+      1000 * (String(latent) === query) +
+      (rank < 0 ? 0 : 20 / (1 + rank)) +
+      0.5 * index.promotes[latent].some(same) +
+      texts[latent].filter((text) => text.includes(query)).length
+    );
+  });
+  return all.filter((latent) => scores[latent]).sort((a, b) => scores[b] - scores[a]);
+}
+
+async function startBrowser() {
+  const index = await unpack("index");
+  const keys = {
+    best: () => 0,
+    frequent: (latent) => -index.counts[latent],
+    rare: (latent) => index.counts[latent] || Number.MAX_VALUE,
+    strong: (latent) => -index.maximum[latent],
+    varied: (latent) => -index.firesOn[latent].length,
+  };
+  const [list, search, order] = ["list", "search", "order"].map(byId);
+  let listed = [];
+  let current = null;
+
+  function markCurrent() {
+    for (const link of list.children) link.ariaCurrent = link.hash === `#${current}`;
+  }
+  function showMore() {
+    const next = listed.slice(list.children.length, list.children.length + PAGE);
+    const frequency = (i) => (index.counts[i] ? percent(index.counts[i] / index.tokens) : "dead");
+    list.append(...next.map((latent) => row(index, latent, frequency(latent))));
+    markCurrent();
+  }
+  async function refresh() {
+    const query = search.value;
+    byId("found").textContent = "Searching…";
+    const found = await matches(index, query.trim().toLowerCase());
+    if (query !== search.value) return;
+    const key = keys[order.value];
+    listed = found.sort((a, b) => key(a) - key(b));
+    byId("found").textContent = `${listed.length.toLocaleString("en")} found`;
+    list.replaceChildren();
+    list.scrollTop = 0;
+    showMore();
+  }
+  async function route() {
+    const hash = location.hash;
+    const browsing = /^#(\d+|features)$/.test(hash);
+    byId("overview").hidden = byId("to-features").ariaCurrent = browsing;
+    byId("browser").hidden = byId("to-overview").ariaCurrent = !browsing;
+    if (!browsing) return;
+    const latent = hash === "#features" ? (current ?? listed[0] ?? 0) : Number(hash.slice(1));
+    let content = [div("note", `There is no latent ${latent}.`)];
+    if (latent < index.counts.length) {
+      const pages = await unpack(Math.floor(latent / index.shard));
+      content = featurePage(index, latent, pages[latent % index.shard]);
+    }
+    if (hash !== location.hash) return;
+    current = latent;
+    byId("feature").replaceChildren(...content);
+    byId("feature").scrollTop = 0;
+    markCurrent();
+  }
+
+  search.oninput = order.onchange = refresh;
+  list.onscroll = () => {
+    if (list.scrollTop + 2 * list.clientHeight > list.scrollHeight) showMore();
+  };
+  window.onhashchange = route;
+  await refresh();
+  await route();
+  const misses = await unpack("misses");
+  for (const box of document.querySelectorAll("[data-misses]")) {
+    const found = misses[box.dataset.misses].map((one) => miss(index, one));
+    box.append(...(found.length ? found : [div("note", "None.")]));
+  }
+}
+
+byId("theme").onclick = () => {
+  const root = document.documentElement.style;
+  const dark = root.colorScheme
+    ? root.colorScheme === "dark"
+    : matchMedia("(prefers-color-scheme: dark)").matches;
+  root.colorScheme = dark ? "light" : "dark";
+};
+if (byId("shard-index")) startBrowser();

@@ -1,0 +1,129 @@
+"""A run folder: where each step's files live, and which settings made them."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+import unmix
+from unmix.core import store
+from unmix.core.dictionary import FILE as DICTIONARY
+from unmix.core.dictionary import Dictionary
+from unmix.core.errors import UnmixError
+from unmix.inputs.corpus import Corpus
+from unmix.inputs.model import Model
+from unmix.inputs.sources import RUN_RECORD
+from unmix.studies.budget import Budget
+from unmix.surveys.survey import FILE as SURVEY
+
+Device = str | torch.device | None
+
+
+@dataclass
+class Record:
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    libraries: dict[str, dict[str, str]] = field(default_factory=dict)
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = path = Path(path).expanduser()
+        self.record = path / RUN_RECORD
+        self.tokens, self.survey_tokens = path / "tokens", path / "survey-tokens"
+        self.cache, self.checkpoint = path / "cache", path / "checkpoint.safetensors"
+        self.dictionaries = path / DICTIONARY, path / "baseline.safetensors"
+        self.surveys = path / SURVEY, path / "baseline-survey.safetensors"
+        self.training, self.evals = path / "training.json", path / "evals"
+        self.report = path / "report.html"
+
+    def check_writable(self) -> None:
+        """Steps overwrite and delete their own files, so they never move in with other files."""
+        if self.path.is_file():
+            raise UnmixError(f"{self.path} is a file. Give --out a new folder.")
+        if self.path.is_dir() and not self.record.exists():
+            if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+                raise UnmixError(f"{self.path} already holds other files. Give --out a new folder.")
+
+    def require(self, file: Path, command: str) -> None:
+        if not self.record.exists():
+            raise UnmixError(f"{self.path} is not a run folder. `unmix run` makes one.")
+        if not file.exists():
+            raise UnmixError(f"{self.path} has no {file.name} yet. Run `unmix {command}` first.")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Hold the folder against other processes, and clear away what a killed one left."""
+        self.check_writable()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(self.path / ".lock", blocking=False):
+                if not self.record.exists():
+                    store.save_json(self.record, Record())
+                for scratch in self.path.glob("*tokens/.shuffle-*"):
+                    shutil.rmtree(scratch)
+                yield
+        except filelock.Timeout:
+            raise UnmixError(f"Another unmix process is working in {self.path}.") from None
+        except OSError as error:
+            raise UnmixError(
+                f"Cannot work in {self.path}: {error}\nFix that, and the same command continues."
+            ) from error
+
+    def settings(self, step: str) -> dict[str, Any]:
+        return store.load_json(self.record, Record).settings.get(step, {})
+
+    def claim(self, step: str, settings: dict[str, Any], *, has_work: bool) -> None:
+        """Record a step's settings. If it has work to lose, they must be the ones it had."""
+        record, settings = store.load_json(self.record, Record), store.plain(settings)
+        if not has_work:
+            record.settings[step] = settings
+            libraries = {name: version(name) for name in ("torch", "transformers", "numpy")}
+            record.libraries[step] = {"unmix": unmix.__version__, **libraries}
+            store.save_json(self.record, record)
+            return
+        before = record.settings.get(step, {})
+        if changes := [
+            f"other {key}" if key in ("model", "text", "heldout") else f"{key} {old}, not {new}"
+            for key, new in settings.items()
+            if (old := before.get(key)) != new
+        ]:
+            raise UnmixError(
+                f"{self.path} holds a `{step}` made with {'; '.join(changes)}.\n"
+                "Repeat its settings to continue it, or give --out a new folder."
+            )
+
+    def budget(self) -> Budget:
+        dictionary = Dictionary.load(self.path)
+        width, n = dictionary.encoder.shape
+        return Budget(n, width, self.settings("train")["tokens"])
+
+    def surveyed_corpus(self) -> Corpus:
+        """The survey's text. Its held-out part supplies the sort eval's queries."""
+        return Corpus.open(self.survey_tokens if self.survey_tokens.exists() else self.tokens)
+
+    def load_dictionaries(self, device: torch.device) -> list[Dictionary]:
+        """The trained dictionary and its random baseline."""
+        return [Dictionary.load(path, device) for path in self.dictionaries]
+
+    def load_model(self, model: str | Path | Model | None, device: Device) -> Model:
+        """The model that the dictionary was trained on; `model` says where it is now."""
+        dictionary = Dictionary.load(self.path)
+        origin, _ = dictionary.origin, dictionary.site  # no site is an error: there is no model
+        assert origin.model
+        if model is None:
+            name, revision = origin.model.name, origin.model.revision
+            model = Model.load(name, revision=revision, device=device, bos=origin.bos)
+        elif not isinstance(model, Model):
+            model = Model.load(model, device=device, bos=origin.bos)
+        if model.id.fingerprint != origin.model.fingerprint or model.tokenizer.bos != origin.bos:
+            raise UnmixError(
+                f"{model.name} does not have the weights and BOS rule that {self.path} was "
+                "trained on. Point --model at the original."
+            )
+        return model

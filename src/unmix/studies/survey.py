@@ -1,0 +1,102 @@
+"""`unmix survey`: find what each latent of a run's dictionary fires on."""
+
+import shutil
+from pathlib import Path
+
+from unmix.core import store
+from unmix.core.display import note
+from unmix.core.errors import UnmixError
+from unmix.inputs.activations import Cache, Captured
+from unmix.inputs.corpus import tokenise
+from unmix.inputs.model import Model
+from unmix.inputs.sources import Source, Src
+from unmix.reports.results import Surveyed
+from unmix.studies.folder import Device, RunFolder
+from unmix.studies.options import MAX_TOKENS, count
+from unmix.surveys.survey import Survey
+from unmix.surveys.tally import survey_all
+
+
+def survey(
+    folder: str | Path,
+    text: Src | None = None,
+    *,
+    tokens: int | str | None = None,
+    column: str | None = None,
+    out: str | Path | None = None,
+    model: str | Path | Model | None = None,
+    seed: int = 0,
+    device: Device = None,
+) -> Surveyed:
+    """Survey the dictionary and its baseline in one pass, by default over the training text.
+
+    A folder holds one survey. `out` starts a new run folder with the same dictionary.
+    """
+    run = RunFolder(folder)
+    run.require(run.training, "train")
+    seed = count(seed, "seed", 2**31 - 1, 0)
+    limit = None if tokens is None else count(tokens, "tokens", MAX_TOKENS, 1000)
+    source = None if text is None else Source(text, column)
+    if source:
+        source.check()
+    if out is not None:
+        run = _branch(run, RunFolder(out))
+    with run.writing():
+        trained, done = run.settings("train"), run.surveys[0].exists()
+        # An option left out means "as before", so that `run` accepts a survey made by hand.
+        before = run.settings("survey") if done else {"text": trained["text"], "tokens": None}
+        chosen = {
+            "text": source.digest if source else before["text"],
+            "tokens": limit or before["tokens"],
+            "seed": seed,
+        }
+        run.claim("survey", chosen, has_work=done)
+        if done:
+            note(f"{run.path} is already surveyed.")
+        else:
+            shutil.rmtree(run.survey_tokens, ignore_errors=True)
+            known = chosen["text"] == trained["text"] and (limit or 0) <= trained["tokens"]
+            _survey(run, run.load_model(model, device), None if known else source, limit, seed)
+        shutil.rmtree(run.cache, ignore_errors=True)
+    return Surveyed.of(Survey.load(run.surveys[0]), Survey.load(run.surveys[1]), run.path)
+
+
+def _survey(
+    run: RunFolder, model: Model, source: Source | None, limit: int | None, seed: int
+) -> None:
+    dictionaries = run.load_dictionaries(model.device)
+    budget, first = run.budget(), dictionaries[0]
+    budget.check_survey(run.path)
+    limit = limit or budget.survey
+    if source:
+        assert first.origin.context
+        tokenise(
+            source,
+            None,
+            model.tokenizer,
+            run.survey_tokens,
+            key=source.digest,
+            context=first.origin.context,
+            tokens=limit,
+            heldout_tokens=budget.heldout,
+        )
+    corpus = run.surveyed_corpus()
+    if not corpus.train.count or corpus.heldout.count < 2:
+        least = 40 * corpus.summary.context
+        raise UnmixError(f"{corpus.summary.name} is too little: a survey needs {least:,} tokens.")
+    activations = Captured(model, first.site, corpus.train, limit, Cache(run.cache, 0))
+    surveys = survey_all(model, dictionaries, activations, corpus.summary.name, seed)
+    for found, path in reversed(list(zip(surveys, run.surveys, strict=True))):
+        found.save(path)  # the dictionary's comes last, and marks the step as done
+
+
+def _branch(run: RunFolder, new: RunFolder) -> RunFolder:
+    """Copy a run's training, and nothing later, to another folder."""
+    with new.writing():
+        has_work = new.checkpoint.exists() or new.dictionaries[0].exists()
+        new.claim("train", run.settings("train"), has_work=has_work)
+        if not new.training.exists():
+            for file in (*run.tokens.glob("*.*"), *run.dictionaries, run.training):
+                with store.atomic(new.path / file.relative_to(run.path)) as scratch:
+                    shutil.copyfile(file, scratch)
+    return new
