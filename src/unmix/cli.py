@@ -18,6 +18,7 @@ app = cyclopts.App(
     version=unmix.__version__,
     default_parameter=Parameter(negative=(), consume_multiple=True),
     result_action="return_value",
+    suppress_keyboard_interrupt=False,
 )
 
 Flat = Parameter(name="*")
@@ -79,7 +80,11 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train one dictionary and measure it on held-out text."""
-    options = vars(training) | {"activations": activations, "seed": seed, "device": device}
+    options: dict[str, Any] = vars(training) | {
+        "activations": activations,
+        "seed": seed,
+        "device": device,
+    }
     _print(unmix.train(model, text, out=out, **options), as_json)
 
 
@@ -169,7 +174,7 @@ def main(arguments: list[str] | None = None) -> None:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, exit_on_error=False, print_error=False, suppress_keyboard_interrupt=False)
+        app(arguments, exit_on_error=False, print_error=False)
     except (UnmixError, cyclopts.CycloptsError) as error:
         print(f"unmix: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

@@ -6,10 +6,14 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from unmix.core.errors import UnmixError, first_line
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_ONEDNN = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 
 
 def pick_device(device: str | torch.device | None = None) -> torch.device:
@@ -37,6 +41,23 @@ def fast_dtype(device: torch.device) -> torch.dtype:
         flags = torch.cpu.get_capabilities() if device.type == "cpu" else {}
         native = bool(flags.get("avx512_bf16") or flags.get("amx_bf16"))
     return torch.bfloat16 if native else torch.float32
+
+
+def chunk_bytes(device: torch.device) -> int:
+    """How much to work on at once: a CPU wants it in its cache, a GPU wants few launches."""
+    return 2**23 if device.type == "cpu" else 2**30
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """x Wᵀ + b, without gradients.
+
+    On x86 with AVX-512, oneDNN's kernel adds the bias for free, and in float32 it is twice as fast
+    on AMD processors as the one that `F.linear` picks.
+    """
+    if x.device.type == "cpu" and _ONEDNN and len(x) and x.dtype in PRECISIONS.values():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    with torch.autocast(x.device.type, enabled=False):
+        return torch.nn.functional.linear(x, weight, bias)
 
 
 def free_memory(device: torch.device) -> int:

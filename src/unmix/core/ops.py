@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unmix.core.codes import Codes, Pattern
+from unmix.core.hardware import chunk_bytes, linear
 
 _SAME_SIZE_INT = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -54,17 +55,10 @@ def decode(codes: Codes, weight: Tensor) -> Tensor:
     return _Decode.apply(codes.values, weight, codes.pattern)
 
 
-def _chunk(like: Tensor) -> int:
-    """Bytes to work on at once: a CPU wants them in its cache, a GPU wants few launches."""
-    return 2**23 if like.device.type == "cpu" else 2**30
-
-
 def _products(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
     x, bias = x.to(weight.dtype), bias.to(weight.dtype)
-    rows = 512 * max(1, _chunk(x) // (512 * len(weight) * x.element_size()))
-    with torch.autocast(x.device.type, enabled=False):
-        for part in x.contiguous().split(rows):
-            yield F.linear(part, weight, bias)
+    rows = 512 * max(1, chunk_bytes(x.device) // (512 * len(weight) * x.element_size()))
+    return (linear(part, weight, bias) for part in x.contiguous().split(rows))
 
 
 def _largest(z: Tensor, k: int, fold: int = 4) -> Tensor:
@@ -99,7 +93,7 @@ def _weight_gradient(weight: Tensor, p: Pattern, values: Tensor, table: Tensor) 
     values, table = values.index_select(0, order), table.contiguous()
     if not weight.is_leaf or weight.grad is None:
         return _bags(table, tokens, starts, values)
-    size = max(1, _chunk(table) // 2 // (table.shape[1] * table.element_size()))
+    size = max(1, chunk_bytes(table.device) // 2 // (table.shape[1] * table.element_size()))
     for first in range(0, len(weight), size):
         own = starts[first : first + size + 1]
         span = slice(int(own[0]), int(own[-1]))

@@ -28,7 +28,10 @@ def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.partial")
     try:
+        scratch.touch()
+        mode = scratch.stat().st_mode
         yield scratch
+        scratch.chmod(mode)  # safetensors makes files private, whatever the umask
         if durable:
             with scratch.open("r+b") as file:
                 os.fsync(file.fileno())

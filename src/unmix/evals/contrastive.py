@@ -59,7 +59,8 @@ def contrastive_trials(
     for by_pair, known in zip(found, features, strict=True):
         trials: list[Trial] = []
         in_turn = filter(None, chain.from_iterable(zip_longest(*by_pair)))
-        for pair, latent, side, value in islice(in_turn, count):
+        # The right answer alternates, so it is balanced overall and within each concept.
+        for pair, latent, side, value in sorted(islice(in_turn, count), key=lambda t: t[0].concept):
             answer, texts = 1 + len(trials) % 2, [pair.positive, pair.negative]
             if side + 1 != answer:
                 texts.reverse()

@@ -8,6 +8,7 @@ from unmix.inputs import files
 
 BUILT_IN = Path(__file__).with_name("pairs.jsonl")  # model-written
 MAX_PAIRS = 100_000
+MAX_LENGTH = 1000  # characters in a sentence
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ def read_pairs(path: str | Path | None = None) -> list[Pair]:
             continue
         if not positive or not negative or positive == negative:
             raise UnmixError(f"{path}, row {number}: a pair needs two different sentences.")
+        if max(len(positive), len(negative)) > MAX_LENGTH:
+            raise UnmixError(f"{path}, row {number}: a sentence is over {MAX_LENGTH} characters.")
         pairs[Pair(concept.lower() or positive, positive, negative)] = None
         if len(pairs) > MAX_PAIRS:
             raise UnmixError(f"{path} has over {MAX_PAIRS:,} pairs. Keep a sample of them.")

@@ -188,7 +188,7 @@ def _write(
     with (
         store.atomic(path) as scratch,
         scratch.open("wb") as file,
-        progress("Tokenising", wanted) as advance,
+        progress(f"Tokenising {path.stem}", wanted) as advance,
     ):
         for row in islice(_pack(documents, tokenizer, context), wanted):
             file.write(np.array(row, "<i4").tobytes())

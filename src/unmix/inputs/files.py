@@ -24,6 +24,8 @@ from unmix.core.errors import UnmixError, first_line
 
 TEXT = (".txt", ".md")
 TABLES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+# Besides UTF-8. One code page for each script: two for Latin letters could not be told apart.
+ENCODINGS = ["utf_16", "utf_16_le", "utf_32", "cp1252", "cp1251", "cp932", "gb18030", "cp949"]
 MAX_ROW = 2**25  # bytes in one row of a table
 HEADER_WITHIN = 20  # rows of titles and notes that may stand above a header
 
@@ -49,7 +51,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
         # Valid UTF-8 is never put to a guess: the guesser takes a few emoji for Cyrillic.
         encoding = "utf-8-sig"
         if not _is_text(sample, encoding):
-            guess = charset_normalizer.from_bytes(sample).best()
+            guess = charset_normalizer.from_bytes(sample, cp_isolation=ENCODINGS).best()
             if guess is None or not _is_text(sample, encoding := guess.encoding):
                 raise UnmixError(f"{path} is binary, not text. Leave it out, or save it as UTF-8.")
             note(f"{path} is not UTF-8; reading it as {encoding}.")
@@ -124,12 +126,17 @@ def _csv(path: Path, choose: Choose) -> Iterator[list[Any]]:
         query = f"""FROM read_csv(?, skip = {skip}, delim = ?, header = true, all_varchar = true,
                     null_padding = true, comment = '', parallel = false, sample_size = -1,
                     max_line_size = {MAX_ROW})"""
-        for number, row in enumerate(_fetch(db.execute(query, [copy, separator])), 1):
+        ragged = UnmixError(
+            f"{path} has a row with more cells than its header, or an unclosed quote.\n"
+            "Put text that holds the separator in double quotes."
+        )
+        try:
+            rows = db.execute(query, [copy, separator])
+        except duckdb.InvalidInputException as error:
+            raise ragged from error
+        for row in _fetch(rows):
             if any(row[len(names) :]):
-                raise UnmixError(
-                    f"{path}: row {number} has more cells than the header. "
-                    f"Put text that holds {separator!r} in double quotes."
-                )
+                raise ragged
             yield [row[i] for i in columns]
 
 
@@ -150,10 +157,11 @@ def _header(lines: list[str], choose: Choose) -> tuple[int, str, list[str]]:
 
 def _parquet(path: Path, choose: Choose) -> Iterator[list[Any]]:
     with _database() as db:
-        table = db.read_parquet(glob.escape(str(path.resolve())))
-        numbers = {_name(column): i + 1 for i, column in enumerate(table.columns)}
+        file = [glob.escape(str(path.resolve()))]
+        columns = db.execute("FROM read_parquet(?) LIMIT 0", file).description
+        numbers = {_name(column[0]): i + 1 for i, column in enumerate(columns)}
         chosen = ", ".join(f"#{numbers[name]}" for name in choose(list(numbers)))
-        yield from map(list, _fetch(table.project(chosen)))
+        yield from map(list, _fetch(db.execute(f"SELECT {chosen} FROM read_parquet(?)", file)))
 
 
 def _database() -> Any:

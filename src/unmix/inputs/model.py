@@ -177,7 +177,7 @@ class Model:
         tokens = self.tokenize(texts, for_generation=True)
         self._check_length(tokens.ids.shape[1] + max_new_tokens)
         sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
-        with self._running(grad=False), torch.random.fork_rng(device_type=self.device.type):
+        with self._running(grad=False), torch.random.fork_rng():
             torch.manual_seed(seed)
             out = self.module.generate(
                 input_ids=tokens.ids,

@@ -46,9 +46,11 @@ def load(
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
+    """Keep `transformers` quiet unless it is slow, and say what went wrong in our own words."""
     logging = transformers.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"delay": 2}))
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
@@ -58,3 +60,4 @@ def _loading(name: str) -> Iterator[None]:
         ) from error
     finally:
         logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)

@@ -6,6 +6,7 @@ Shards are base64, so no corpus text is ever parsed as HTML.
 import base64
 import gzip
 import json
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,7 +50,7 @@ def _page(survey: Survey, latent: int) -> dict[str, Any]:
 
 
 def _misses(survey: Survey, evaluation: Evaluation) -> dict[str, Any]:
-    """The first few, in the random order in which the questions were drawn."""
+    """A random few for each eval."""
     found = {}
     for name, task in evaluation.tasks.items():
         wrong = [(t, v) for t, v in task.answered() if t.answer != v.choice]
@@ -59,7 +60,7 @@ def _misses(survey: Survey, evaluation: Evaluation) -> dict[str, Any]:
                 "reason": verdict.reason,
                 "examples": [[_example(e) for e in survey.top(i, 4)] for i in trial.latents],
             }
-            for trial, verdict in wrong[:MISSES]
+            for trial, verdict in random.Random(0).sample(wrong, min(MISSES, len(wrong)))
         ]
     return found
 

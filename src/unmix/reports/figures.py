@@ -42,7 +42,7 @@ def _inline(draw: Callable[P, Figure]) -> Callable[P, Markup]:
     @wraps(draw)
     def drawn(*args: P.args, **kwargs: P.kwargs) -> Markup:
         file = io.StringIO()
-        with matplotlib.rc_context(matplotlib.rcParamsDefault | _STYLE | {"backend": "agg"}):  # type: ignore[operator, arg-type]
+        with matplotlib.rc_context(matplotlib.rcParamsDefault | _STYLE | {"backend": "agg"}):  # type: ignore[arg-type]
             draw(*args, **kwargs).savefig(file, format="svg", transparent=True)
         svg = file.getvalue()
         svg = re.sub(r"<metadata>.*?</metadata>", "", svg[svg.index("<svg") :], flags=re.DOTALL)
@@ -92,7 +92,7 @@ def curves(training: Training) -> Figure:
     }
     for axes, (name, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         values = [getattr(point, name) for point in training.curve]
-        axes.plot(tokens, values, color=OURS, linewidth=1.4, clip_on=False)
+        axes.plot(tokens, values, color=OURS, linewidth=1.4, clip_on=name == "fvu")
         axes.set(title=title, xlabel="Tokens", xlim=0, ylim=(0, 1.15 * max([*values, 0.01])))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(axis="y", linewidth=0.6)
@@ -101,6 +101,8 @@ def curves(training: Training) -> Figure:
         training.tokens, training.fvu, "o", color=INK, markersize=4, label="Held out", clip_on=False
     )
     first.legend()
+    fvus = [training.fvu, *(point.fvu for point in training.curve)]
+    first.set_ylim(0, min(1.15 * max(fvus), 4 * training.fvu) or 1)  # the first steps are off scale
     last.yaxis.set_major_formatter(PercentFormatter(1))
     return figure
 

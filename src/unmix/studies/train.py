@@ -100,20 +100,13 @@ class Job:
 
     def _train(self, data: Data) -> Training:
         folder, settings, budget = self.folder, self.settings, self.budget
-        if (
-            data.train.tokens < min(max(settings.width, 500), budget.tokens)
-            or data.heldout.rows < 2
-        ):
+        enough = max(settings.width, 500)
+        if data.train.tokens < min(enough, budget.tokens) or data.heldout.rows < 2:
             raise UnmixError(
-                " ".join(
-                    [
-                        f"{self.input.name} is too little: {data.train.tokens:,} tokens to train on "
-                        f"and {data.heldout.tokens:,} held out.",
-                        *data.notes,
-                    ]
-                )
-                + f"\nThis job needs at least {max(settings.width, 20 * 2 * data.train.length):,} "
-                "tokens in all, and good features need far more."
+                f"{self.input.name} is too little: {data.train.tokens:,} tokens to train on and "
+                f"{data.heldout.tokens:,} held out. {' '.join(data.notes)}\n"
+                f"This job needs about {max(2 * enough, 40 * data.train.length):,} at the least, "
+                "and good features need far more."
             )
         notes = list(data.notes)
         if data.train.tokens < budget.tokens:

@@ -48,7 +48,7 @@ class Firings:
 
     @classmethod
     def of(cls, dictionaries: Sequence[Dictionary], blocks: Iterable[Block]) -> list["Firings"]:
-        """For each of several dictionaries of one origin. Holds one block's activations at a time."""
+        """For each of several dictionaries of one origin. Holds one block at a time."""
         parts: list[list[tuple[Tensor, ...]]] = [[] for _ in dictionaries]
         rows, start, tokens = [], 0, 0
         for block in blocks:

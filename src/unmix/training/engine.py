@@ -13,6 +13,7 @@ from unmix.core.display import progress
 from unmix.core.errors import UnmixError
 from unmix.inputs.activations import Activations
 from unmix.inputs.stream import Frame, batches
+from unmix.training.adam import Adam
 from unmix.training.recipe import Recipe
 
 CHECKPOINT_SECONDS = 30.0
@@ -39,9 +40,7 @@ class _Position:
 class Trainer:
     def __init__(self, recipe: Recipe, frame: Frame) -> None:
         self.recipe, self.frame, self.settings = recipe, frame, recipe.settings
-        self.optimizer = torch.optim.Adam(
-            recipe.parameters(), betas=(0.9, 0.99), eps=6.25e-10, fused=True
-        )
+        self.optimizer = Adam(recipe, recipe.decoder if recipe.unit_decoder else None)
         self.position = _Position()
         self.last_fired = frame.mean.new_zeros(self.settings.width, dtype=torch.long)
         self.sums = frame.mean.new_zeros(4)  # tokens, squared error, squared input, firings
@@ -53,27 +52,16 @@ class Trainer:
     def step(self, x: Tensor) -> None:
         """Learn from one normalised batch [tokens, n]."""
         if len(x):
-            self.optimizer.param_groups[0]["lr"] = self.settings.rate_at(self.position.step)
             with torch.enable_grad():
                 loss, codes, again = self.recipe(x, self.dead)
                 loss.backward()
             with torch.no_grad():
-                self._update()
+                self.optimizer.step(self.settings.rate_at(self.position.step), self.position.step)
                 self.last_fired.index_fill_(0, codes.latents, self.position.step)
                 squares = [float(t.norm()) ** 2 for t in (again.sub_(x), x)]
                 self.sums += x.new_tensor([len(x), *squares, len(codes.values)])
         self.position.step += 1
         self.position.tokens += len(x)
-
-    def _update(self) -> None:
-        decoder = self.recipe.decoder
-        if self.recipe.unit_decoder and decoder.grad is not None:
-            for rows, grad in zip(decoder.split(1024), decoder.grad.split(1024), strict=True):
-                grad.addcmul_(rows, (rows * grad).sum(1, keepdim=True), value=-1)
-        self.optimizer.step()
-        self.optimizer.zero_grad(set_to_none=False)  # `ops` reuses the memory
-        if self.recipe.unit_decoder:
-            decoder.div_(decoder.norm(dim=1, keepdim=True))
 
     def fit(self, activations: Activations, checkpoint: Path | None = None) -> None:
         """Train to the last step, from the checkpoint if there is one."""
@@ -118,28 +106,21 @@ class Trainer:
         )
 
     def save(self, path: Path) -> None:
-        tensors = {f"recipe.{name}": t for name, t in self.recipe.state_dict().items()}
-        for i, state in self.optimizer.state_dict()["state"].items():
-            tensors |= {f"adam.{i}.{name}": t for name, t in state.items()}
-        tensors |= {"last_fired": self.last_fired, "sums": self.sums, "mean": self.frame.mean}
         store.save_tensors(
-            path, tensors, _Header(self.position, self.frame.scale, self.frame.cutoff)
+            path, self._state(), _Header(self.position, self.frame.scale, self.frame.cutoff)
         )
 
     def load(self, path: Path) -> None:
         tensors, header = store.load_tensors(path, _Header)
 
-        def under(prefix: str) -> dict[str, Tensor]:
-            return {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
-
-        self.recipe.load_state_dict(under("recipe."))
-        state = self.optimizer.state_dict()
-        state["state"] = {i: under(f"adam.{i}.") for i in state["param_groups"][0]["params"]}
-        self.optimizer.load_state_dict(state)
-        self.last_fired.copy_(tensors["last_fired"])
-        self.sums.copy_(tensors["sums"])
-        self.frame = Frame(tensors["mean"].to(self.sums.device), header.scale, header.cutoff)
+        for name, tensor in self._state().items():
+            tensor.copy_(tensors[name])
+        self.frame = Frame(self.frame.mean, header.scale, header.cutoff)
         self.position = header.position
+
+    def _state(self) -> dict[str, Tensor]:
+        counters = {"last_fired": self.last_fired, "sums": self.sums, "mean": self.frame.mean}
+        return self.recipe.state_dict() | self.optimizer.state | counters
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,10 @@ class Settings:
     def derive(
         cls, *, n: int, width: int, l0: int, tokens: int, seed: int = 0, auxk: bool = False
     ) -> "Settings":
-        """Short runs need many small steps at a high rate; long ones approach the papers' values."""
+        """Short runs need many small steps at a high rate; long ones near the papers' values."""
         batch = min(max(2 ** round(math.log2(math.sqrt(tokens) / 1.5)), 128), 4096)
         steps = math.ceil(tokens / batch)
-        rate = 3e-3 * min(1.0, math.sqrt(1000 / steps)) * math.sqrt(512 / max(n, 64))
+        rate = 2.6e-3 * (1000 / max(steps, 50)) ** (1 / 3) * math.sqrt(512 / max(n, 64))
         dead_after = min(tokens // 10, 10_000_000)
         return cls(
             width=width,

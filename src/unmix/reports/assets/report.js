@@ -32,11 +32,13 @@ function token(text) {
 }
 
 function example([tokens, values], maximum) {
-  const pieces = tokens.map((text, i) => {
+  const pieces = tokens.flatMap((piece, i) => {
+    const text = i || !piece.trim() ? piece : piece.replace(/^ /, "");
     if (!values[i]) return visible(text);
-    const mark = make("mark", { title: values[i] }, visible(text));
+    const space = /^ \S/.test(text) ? " " : "";
+    const mark = make("mark", { title: values[i] }, visible(text.slice(space.length)));
     mark.style.setProperty("--level", `${Math.min(100, 15 + (85 * values[i]) / maximum)}%`);
-    return mark;
+    return [space, mark];
   });
   return div("example", span("peak", short(Math.max(...values))), span("text", pieces));
 }
@@ -130,13 +132,15 @@ async function matches(index, query) {
   if (!query) return all.sort((a, b) => !index.counts[a] - !index.counts[b]);
   const texts = await (exampleTexts ??= readExampleTexts(index));
   const same = (text) => text.trim().toLowerCase() === query;
+  const literal = query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+  const phrase = new RegExp(/^\w/.test(query) ? `\\b${literal}` : literal); // "war", not "toward"
   const scores = all.map((latent) => {
     const rank = index.firesOn[latent].findIndex(same);
     return (
       1000 * (String(latent) === query) +
       (rank < 0 ? 0 : 20 / (1 + rank)) +
       0.5 * index.promotes[latent].some(same) +
-      texts[latent].filter((text) => text.includes(query)).length
+      texts[latent].filter((text) => phrase.test(text)).length
     );
   });
   return all.filter((latent) => scores[latent]).sort((a, b) => scores[b] - scores[a]);

@@ -39,5 +39,4 @@ class TopK(Recipe):
         return F.mse_loss(ops.decode(codes, self.decoder), error) / variance
 
     def finish(self, sample: Tensor) -> Dictionary:
-        weights = self.encoder, self.encoder_bias, self.decoder, self.decoder_bias
-        return Dictionary(*(weight.detach() for weight in weights), k=self.settings.l0)
+        return Dictionary(**self.state_dict(), k=self.settings.l0)

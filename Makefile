@@ -1,0 +1,39 @@
+# Every target sets up what it needs. Only Python 3.11+ and make are assumed.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow test-oldest bench
+
+demo: .venv/.demo
+	$(BIN)/unmix demo
+
+test: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+test-slow: .venv/.dev .venv-peers/.installed
+	.venv-peers/bin/pytest -m peers tests/test_peers.py
+	$(BIN)/pytest -m slow --durations=10
+
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/pytest
+
+bench: .venv-peers/.installed
+	.venv-peers/bin/python benchmarks/step.py
+
+# torch goes first, so that no other package picks a different build of it.
+define environment
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q torch==2.13.0
+	$(@D)/bin/pip install -q $(1)
+	touch $@
+endef
+
+.venv/.demo .venv/.dev: pyproject.toml requirements/dev.txt
+	$(call environment,-c requirements/dev.txt -e '.[$(subst .,,$(@F))]')
+
+.venv-%/.installed: pyproject.toml requirements/%.txt
+	$(call environment,-r requirements/$*.txt -e .)

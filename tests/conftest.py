@@ -1,0 +1,87 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import hypothesis
+import pytest
+import tiny
+
+import unmix
+
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, max_examples=40, deadline=None, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+SMALL = {"width": 256, "l0": 4, "tokens": 60_000, "context": 32, "device": "cpu"}
+HOSTILE = "</script><img src=x onerror=window.hit=1><!--"
+
+
+def missing(what):
+    """A browser or model that is not there fails CI, and is skipped elsewhere."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(what)
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    def load(name):
+        try:
+            return unmix.Model.load(name)
+        except unmix.UnmixError as error:
+            missing(str(error))
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("UNMIX_TEST_DATA"):
+        pytest.skip("UNMIX_TEST_DATA does not name the folder of outside test data")
+    return Path(os.environ["UNMIX_TEST_DATA"])
+
+
+@pytest.fixture
+def exact(monkeypatch):
+    monkeypatch.setenv("UNMIX_PRECISION", "float32")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "tiny"
+    tiny.model().module.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "<b>words.jsonl"
+    texts = tiny.documents(1500)
+    texts[::25] = [f"{text[:100]}{HOSTILE} é😀{text[100:]}" for text in texts[::25]]
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+@pytest.fixture(scope="session")
+def pairs_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("pairs") / "pairs.csv"
+    w = tiny.WORDS
+    rows = (
+        f"c{i // 2},{w[i]} {w[i + 1]} {w[i + 2]},{w[i]} {w[i + 1]} {w[-i - 1]}" for i in range(60)
+    )
+    path.write_text("concept,positive,negative\n" + "\n".join(rows))
+    return path
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory, model_folder, text_file, pairs_file):
+    """A whole run on a tiny model. Tests that write take `folder`, a copy."""
+    out = tmp_path_factory.mktemp("runs") / "run"
+    scoring = {"judge": tiny.WordJudge(), "pairs": pairs_file, "questions": 300}
+    return unmix.run(model_folder, text_file, out=out, **scoring, **SMALL)
+
+
+@pytest.fixture
+def folder(finished, tmp_path):
+    return Path(shutil.copytree(finished.report.parent, tmp_path / "copy"))

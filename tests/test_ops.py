@@ -1,0 +1,65 @@
+"""Each sparse product against its naive dense twin, in values and gradients."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from unmix.core import ops
+
+
+def problem(tokens, width, seed, n=8):
+    torch.manual_seed(seed)
+    shapes = [(tokens, n), (width, n), (width,), (width, n)]
+    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+
+def dense_top_k(z, k):
+    return z.relu() * torch.zeros_like(z).scatter(1, z.topk(k).indices, 1)
+
+
+@given(
+    st.integers(1, 40),
+    st.sampled_from([5, 64, 67, 1024]),
+    st.integers(1, 5),
+    st.booleans(),
+    st.integers(0, 99),
+)
+def test_sparse_autoencoder_equals_dense(tokens, width, k, by_threshold, seed):
+    x, encoder, bias, decoder = inputs = problem(tokens, width, seed)
+    z, threshold = x @ encoder.T + bias, 3 * torch.rand(width)
+    if by_threshold:
+        selected, dense = ops.above(x, encoder, bias, threshold), z * (z > threshold)
+    else:
+        selected, dense = ops.top_k(x, encoder, bias, k), dense_top_k(z, k)
+    codes = ops.attach(selected, x, encoder, bias)
+    assert_close(codes.to_dense(), dense)
+    assert_close(codes.l0(), (dense != 0).sum(1))
+
+    def gradients(out, values):
+        return out, torch.autograd.grad(out.sin().sum() + values.square().sum(), inputs)
+
+    assert_close(
+        gradients(ops.decode(codes, decoder), codes.values), gradients(dense @ decoder, dense)
+    )
+
+
+def test_gradients_accumulate_in_place_across_chunks(monkeypatch):
+    monkeypatch.setattr(ops, "chunk_bytes", lambda _: 1000)
+    x, encoder, bias, decoder = inputs = problem(1100, 50, 0)
+    once = torch.autograd.grad((dense_top_k(x @ encoder.T + bias, 3) @ decoder).sin().sum(), inputs)
+    for _ in range(3):
+        codes = ops.attach(ops.top_k(x, encoder, bias, 3), x, encoder, bias)
+        ops.decode(codes, decoder).sin().sum().backward()
+    assert_close([t.grad for t in inputs], [3 * grad for grad in once])
+
+
+@pytest.mark.parametrize("shift", [0, -8, -100])
+def test_bfloat16_selects_the_largest_of_its_own_products(shift):
+    x, weight, bias, _ = (t.detach().float() for t in problem(30, 2048, 0))
+    low = [t.bfloat16() for t in (x, weight, bias + shift)]
+    found = ops.top_k(x, low[1], bias + shift, 8)
+    expected = ops.linear(*low).relu().topk(8).values.float()
+    assert_close(found.to_dense().topk(8).values, expected)
+    assert (found.values > 0).all()

@@ -1,0 +1,110 @@
+"""The report, opened from disk in real Chromium."""
+
+import shutil
+
+import pytest
+from conftest import HOSTILE, missing
+from playwright.sync_api import expect, sync_playwright
+
+from unmix import Survey
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(
+        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
+    )
+    if not path:
+        missing("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def page(browser, finished):
+    page, problems, url = browser.new_page(color_scheme="light"), [], finished.report.as_uri()
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("request", lambda request: request.url.startswith(url) or problems.append(request.url))
+    page.goto(url)
+    page.wait_for_selector(".miss")
+    yield page
+    assert not problems
+    page.close()
+
+
+@pytest.fixture
+def survey(finished):
+    return Survey.load(finished.report.parent)
+
+
+def test_the_overview_has_each_score_with_its_baseline_and_judge(page, finished):
+    text = page.inner_text("#overview")
+    for side in (finished.scores, finished.baseline):
+        assert all(f"{score:.2f}" in text for score in side.values())
+    assert "words judge" in text and "too rare to ask about" in text
+    unclear = sum(not finished.evaluation.clear(key) for key in finished.scores)
+    assert page.locator(".caution").count() == unclear
+    assert page.locator("figure svg").count() == 3
+    assert str(finished.report.parents[2]) not in page.content()
+
+
+def test_a_link_opens_a_latent_with_its_examples(page, finished, survey):
+    latent = 128 + int(survey.counts[128:].argmax())  # not in the first shard
+    page.goto(f"{finished.report.as_uri()}#{latent}")
+    page.reload()
+    expect(page.locator("#feature h1")).to_have_text(f"Latent {latent}")
+    first = page.locator("#feature .example .text").first
+    assert first.text_content().strip() == survey.top(latent)[0].text.strip()
+    assert first.locator("mark").count() == sum(map(bool, survey.top(latent)[0].activations))
+    assert page.locator("#feature .histogram div").count() >= 16
+    assert "of the maximum" in page.inner_text("#feature") and "Promotes" in page.inner_text(
+        "#feature"
+    )
+    page.locator("#feature a.row").first.click()
+    expect(page.locator("#feature h1")).to_have_text(f"Latent {survey.neighbours[latent, 0]}")
+    page.go_back()
+    expect(page.locator("#feature h1")).to_have_text(f"Latent {latent}")
+
+
+def test_search_and_sorting(page, survey):
+    page.click("#to-features")
+    first = page.locator("#list .row").first
+    page.select_option("#order", "frequent")
+    expect(first.locator(".number")).to_have_text(str(int(survey.counts.argmax())))
+    page.select_option("#order", "best")
+    page.fill("#search", "201")
+    expect(first.locator(".number")).to_have_text("201")
+    word = next(w for i in range(256) for w in survey.fires_on(i)[:1] if len(w) == 5).strip()
+    page.fill("#search", word.upper())
+    expect(first.locator(".token").first).to_have_text(word)
+    page.fill("#search", "(no such text")
+    expect(page.locator("#found")).to_have_text("0 found")
+
+
+def test_corpus_text_stays_text(page):
+    assert "<b>words.jsonl" in page.inner_text(".lead")
+    page.click("#to-features")
+    page.fill("#search", HOSTILE[:13])
+    expect(page.locator("#found")).not_to_have_text("Searching…")
+    page.locator("#list .row").first.click()
+    expect(page.locator("#feature")).to_contain_text(HOSTILE[:13])
+    assert page.locator("img").count() == 0 and page.evaluate("window.hit") is None
+
+
+def test_dark_mode_reaches_the_figures(page):
+    def colours():
+        style = "(element, name) => getComputedStyle(element)[name]"
+        places = {"body": "backgroundColor", "svg text": "fill"}
+        return [page.locator(at).first.evaluate(style, name) for at, name in places.items()]
+
+    light = colours()
+    page.click("#theme")
+    assert all(a != b for a, b in zip(light, colours(), strict=True))
+
+
+def test_it_fits_a_phone(page):
+    page.set_viewport_size({"width": 380, "height": 700})
+    for link in ("#to-overview", "#to-features"):
+        page.click(link)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380

@@ -1,0 +1,128 @@
+"""Real models, real kills, the built wheel and the manual's examples."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import unmix
+from unmix.studies.demo import MODEL, demo_text
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[1]
+UNMIX = [sys.executable, "-m", "unmix"]
+
+
+def printed(*arguments, **options):
+    done = subprocess.run(
+        [*UNMIX, *map(str, arguments), "--json"], stdout=subprocess.PIPE, check=True, **options
+    )
+    return json.loads(done.stdout)
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory, real_model):
+    real_model(MODEL)
+    folder = tmp_path_factory.mktemp("demo")
+    return folder, printed("demo", cwd=folder)
+
+
+def test_the_demo_is_clear_of_its_baseline(demo):
+    _, found = demo
+    assert found["settings"]["width"] >= 4096 and found["tokens"] >= 400_000
+    assert found["gain"]["sort_random"]["low"] > 0
+    assert found["fvu"] < 0.2 and Path(found["report"]).stat().st_size > 10**6
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_python_in_the_manual_runs(demo, page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    assert blocks
+    subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=demo[0], check=True)
+
+
+def test_pythia_reaches_the_reference_quality(data, real_model, tmp_path):
+    found = unmix.run(
+        real_model("EleutherAI/pythia-70m"),
+        data / "corpus/train.jsonl.gz",
+        heldout=data / "corpus/heldout.jsonl.gz",
+        out=tmp_path,
+        site="resid_pre.3",
+        width=4096,
+        l0=32,
+        tokens="3M",
+    )
+    assert found.fvu <= 0.17 and found.training.heldout.outliers > 0
+    assert found.scores["sort_random"].n == 1000 and found.scores["sort_random"].value >= 0.8
+
+
+def test_the_local_judge_on_calibration_questions(data):
+    from judge import accuracies
+
+    found = accuracies(data / "judge/questions.jsonl.gz")
+    assert found["sort-random", "3m_tokens"].value >= 0.84
+    assert found["contrastive", "3m_tokens"].value >= 0.65
+    assert found["sort-random", "untrained"].high < found["sort-random", "3m_tokens"].low
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_other_real_models(real_model, tmp_path, name):
+    options = {"site": "resid_pre.2", "width": 1024, "tokens": "100k", "questions": 100}
+    found = unmix.run(real_model(name), demo_text(), out=tmp_path, **options)
+    ours, random = found.training.heldout, found.training.heldout_baseline
+    assert ours.fvu.high < random.fvu.low and ours.loss.increase.high < random.loss.increase.low
+    assert found.scores["sort_random"].low > 0.5
+    assert unmix.features(tmp_path, "The war ended in 1865.").features
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_stopped_run_continues_to_the_same_result(
+    model_folder, text_file, tmp_path, stop, status
+):
+    def arguments(out):
+        flags = "--width 512 --l0 4 --tokens 400k --context 32 --questions 50 --device cpu"
+        return ["run", model_folder, "--text", text_file, "--out", out, *flags.split()]
+
+    whole, out = printed(*arguments(tmp_path / "whole")), tmp_path / "stopped"
+    script = (
+        "import unmix.cli, unmix.training.engine as e; e.CHECKPOINT_SECONDS = 0; unmix.cli.main()"
+    )
+    for awaited in ("unmix.json", "checkpoint.safetensors", "training.json", "survey.safetensors"):
+        process = subprocess.Popen(
+            [sys.executable, "-c", script, *arguments(out)],
+            stderr=subprocess.PIPE,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        while not (out / awaited).exists() and process.poll() is None:
+            time.sleep(0.002)
+        process.send_signal(stop)
+        assert b"Traceback" not in process.communicate()[1] and process.returncode == status
+    resumed = printed(*arguments(out))
+    for key in ("fvu", "curve", "scores", "baseline"):
+        assert resumed[key] == whole[key]
+    assert torch.equal(*(unmix.Dictionary.load(path).encoder for path in (out, tmp_path / "whole")))
+    assert not [path for path in out.rglob(".*") if path.name != ".lock"]
+
+
+def test_the_wheel_runs_outside_the_checkout(model_folder, text_file, tmp_path):
+    """In a new environment that has only the wheel's declared dependencies."""
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert "unmix/py.typed" in zipfile.ZipFile(wheel).namelist()
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    pip = [tmp_path / "env/bin/pip", "install", "-q", "-c", ROOT / "requirements/dev.txt"]
+    for package in ("torch==2.13.0", wheel):
+        subprocess.run([*pip, package], check=True)
+    flags = "--out run --width 256 --l0 4 --tokens 50k --questions 50"
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    command = [tmp_path / "env/bin/unmix", "run", model_folder, "--text", text_file, *flags.split()]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    assert "shard-index" in (tmp_path / "run/report.html").read_text("utf-8")

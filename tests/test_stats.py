@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+
+from unmix.core.stats import Ratio, share
+
+
+def test_wilson_known_answers():
+    assert (share(50, 100).low, share(50, 100).high) == pytest.approx((0.4038, 0.5962), abs=1e-4)
+    assert (share(0, 10).low, share(0, 10).high) == pytest.approx((0, 0.2775), abs=1e-4)
+
+
+def test_ratio_is_of_sums_not_a_mean_of_ratios():
+    assert Ratio.of([1, 1], [1, 99], [0, 1]).value == 0.02
+
+
+def test_copies_within_a_cluster_do_not_narrow_the_interval():
+    right = np.repeat(np.random.default_rng(0).random(50) < 0.5, 20)
+    clustered = Ratio.of(right, 1, np.repeat(range(50), 20)).estimate()
+    naive = Ratio.of(right, 1, range(1000)).estimate()
+    assert clustered.high - clustered.low == pytest.approx(0.28, abs=0.03)
+    assert naive.high - naive.low == pytest.approx(0.062, abs=0.01)
+
+
+def test_all_right_is_not_certainty():
+    assert Ratio.of([1] * 10, 1, range(10)).accuracy().low == pytest.approx(0.7225, abs=1e-4)
+
+
+def test_pairing_removes_what_clusters_share():
+    base = np.random.default_rng(0).random(40)
+    ours, theirs = (Ratio.of(values, 1, range(40)) for values in (base + 0.02, base))
+    assert ours.minus(theirs, paired=True).low == pytest.approx(0.02)
+    assert ours.minus(theirs, paired=False).low < 0
