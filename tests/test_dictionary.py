@@ -44,10 +44,10 @@ def test_foreign_newer_and_damaged_files_are_named(tmp_path):
 
 def test_the_threshold_is_exact_on_its_sample_and_close_elsewhere():
     torch.manual_seed(0)
-    sample = torch.randn(3000, tiny.N)
+    sample, other = torch.nn.functional.normalize(torch.randn(2, 3000, tiny.N), dim=2)
     sae = tiny.dictionary(width=4096).thresholded(sample, 4)
     assert abs(len(sae.encode(sample).values) - 4 * 3000) <= 1
-    assert sae.encode(torch.randn(3000, tiny.N)).l0().float().mean() == pytest.approx(4, rel=0.15)
+    assert sae.encode(other).l0().float().mean() == pytest.approx(4, rel=0.15)
 
 
 @pytest.mark.parametrize("by_threshold", [False, True])

@@ -211,7 +211,7 @@ def test_other_sites_and_recipes_run_to_the_report(
         questions=20,
         **options,
     )
-    assert found.fvu < found.training.heldout_baseline.fvu.value
+    assert found.training.curve[-1].fvu < found.training.heldout_baseline.fvu.value
     assert found.training.heldout_baseline.l0.value == pytest.approx(found.l0, rel=0.15)
     assert bool(unmix.Survey.load(tmp_path).promotes(0)) == (site != "h.1.ln_2")
 
