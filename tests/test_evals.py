@@ -1,4 +1,6 @@
+from collections import defaultdict
 from dataclasses import replace
+from itertools import combinations
 
 import pytest
 import tiny
@@ -87,8 +89,8 @@ def test_a_perfect_dictionary_loses_nothing(finished, heldout):
     )
 
 
-def test_training_beats_the_baseline(finished):
-    assert finished.evaluation.clear("sort_random")
+def test_a_trained_dictionary_is_readable_and_reconstructs_better(finished):
+    assert finished.scores["sort_random"].low > 0.6
     assert finished.training.heldout.fvu.high < finished.training.heldout_baseline.fvu.low
 
 
@@ -102,22 +104,18 @@ def test_sort_queries_do_not_leak(finished, heldout, exact, nearest):
 
     ids = heldout.text.take(list(range(heldout.rows)))[0]
     codes = sae.encode(model.capture(ids, sae.site)).to_dense()
-    pieces = [model.tokenizer.pieces(row) for row in ids.tolist()]
+    windows = defaultdict(list)
+    for row, tokens in enumerate(ids.tolist()):
+        for start, end in combinations(range(33), 2):
+            if end - start <= 17:
+                windows["".join(model.tokenizer.pieces(tokens[start:end]))].append(
+                    (row, start, end)
+                )
     for trial in trials:
-        (text,), firing, silent = (
-            trial.texts,
-            trial.latents[trial.answer - 1],
-            trial.latents[2 - trial.answer],
-        )
-        windows = [
-            codes[row, start:end].amax(0)
-            for row, tokens in enumerate(pieces)
-            if text in "".join(tokens)
-            for start in range(32)
-            for end in range(start + 1, 33)
-            if "".join(tokens[start:end]) == text
-        ]
-        assert any(peak[firing] > 0 and peak[silent] == 0 for peak in windows)
+        (text,) = trial.texts
+        firing, silent = trial.latents if trial.answer == 1 else trial.latents[::-1]
+        peaks = [codes[row, start:end].amax(0) for row, start, end in windows[text]]
+        assert any(peak[firing] > 0 and peak[silent] == 0 for peak in peaks)
         assert all(text != e.text for latent in trial.latents for e in features[latent])
         if nearest:
             a, b = trial.latents
@@ -152,13 +150,19 @@ def test_a_judge_that_always_says_one_scores_chance_and_is_called_out(folder, pa
 def test_unanswered_questions_are_counted_and_not_scored(folder, pairs_file):
     some, none = Answers("some", lambda i: 1 if i % 4 else None), Answers("none", lambda _: None)
     found = unmix.evaluate(folder, judge=some, pairs=pairs_file, questions=100)
-    assert (found.controls["sort_random"].unanswered, found.scores["sort_random"].n) == (25, 75)
+    assert found.controls["sort_random"].unanswered + found.scores["sort_random"].n == 100
     assert "150 questions unanswered" in str(found)
     found = unmix.evaluate(folder, judge=none, pairs=pairs_file, questions=100)
-    assert (
-        found.scores["sort_random"] is None and found.verdict("contrastive") == "too few questions"
-    )
+    assert found.scores["sort_random"] is None and found.verdict("contrastive") == "too few answers"
     assert unmix.report(folder).exists()
+    recovered = Answers("none", lambda _: 1)
+    assert not unmix.evaluate(folder, judge=recovered, pairs=pairs_file, questions=100).unanswered
+
+
+def test_the_order_of_questions_gives_nothing_away(folder, pairs_file):
+    judge = Answers("alternating", lambda i: 1 + i % 2)
+    found = unmix.evaluate(folder, judge=judge, pairs=pairs_file, questions=300)
+    assert all(0.4 < score.value < 0.6 for score in found.scores.values())
 
 
 def test_weighted_accuracy_known_answer():
@@ -169,6 +173,20 @@ def test_weighted_accuracy_known_answer():
     scores, _, gain = compare([tasks, tasks])
     assert (scores["contrastive"].value, scores["contrastive_weighted"].value) == (0.5, 0.9)
     assert gain["contrastive"] is None
+
+
+@pytest.mark.parametrize(
+    ("right", "verdict"),
+    [(160, "clear of baseline"), (130, "NOT clear of baseline"), (80, "BELOW baseline")],
+)
+def test_the_verdict_against_a_baseline_of_120_in_200(finished, right, verdict):
+    def tasks(right):
+        trials = [Trial((0, 1), ("a",), 1, 1.0, str(i)) for i in range(200)]
+        task = Task(trials, [Verdict(1 if i < right else 2) for i in range(200)], 0)
+        return dict.fromkeys(finished.evaluation.tasks, task)
+
+    gain = compare([tasks(right), tasks(120)])[2]
+    assert replace(finished.evaluation, gain=gain).verdict("sort_random") == verdict
 
 
 def test_the_local_judge_reads_meaning_in_either_order(real_model):

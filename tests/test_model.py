@@ -157,11 +157,30 @@ def test_there_is_exactly_the_bos_asked_for(bos):
     assert tokens.content[:, 0].tolist() == [not bos] * 3
 
 
+def test_every_form_of_input():
+    model, chat = tiny.model(), [{"role": "user", "content": "hi"}]
+    expected = model.logits("some text")
+    encoded = tiny.tokenizer()("some text", return_tensors="pt")
+    for form in (encoded, encoded.input_ids, encoded.input_ids[0].tolist()):
+        assert torch.equal(model.logits(form), expected)
+    assert torch.equal(model.logits(chat), model.logits([chat]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_models(dtype):
+    model = tiny.model()
+    before, expected = model.id, model.capture(TEXTS, "resid_pre.1")
+    model.module.to(dtype)
+    assert_close(model.capture(TEXTS, "resid_pre.1", fast=True), expected, atol=0.05, rtol=0.05)
+    assert model.id.fingerprint != before.fingerprint
+
+
 def test_pieces_join_to_the_text_with_characters_whole():
-    model, text = tiny.model(), "é 😀 x\n  y"
+    model, text = tiny.model(), "é 😀😀 x\n  y"
     ids = model.tokenize(text).ids[0, 1:].tolist()
     pieces = model.tokenizer.pieces(ids)
     assert len(pieces) == len(ids) and "".join(pieces) == text
+    assert pieces.count("😀") == 2
 
 
 def test_gradients_pass_through_edits_capture_and_encode():

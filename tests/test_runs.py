@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import filelock
 import numpy as np
@@ -117,9 +118,8 @@ def test_a_second_survey_goes_to_a_new_folder(folder, pairs_file, tmp_path):
         folder, unmix.Texts(tiny.documents(900, seed=5), "other"), out=tmp_path / "new"
     )
     assert found.survey.text == "other" != unmix.Survey.load(folder).text
-    assert unmix.evaluate(tmp_path / "new", judge=tiny.WordJudge(), pairs=pairs_file).clear(
-        "sort_random"
-    )
+    scored = unmix.evaluate(tmp_path / "new", judge=tiny.WordJudge(), pairs=pairs_file)
+    assert scored.scores["sort_random"].low > 0.6
 
 
 def test_a_folder_in_use_or_of_other_files_is_refused(folder, model_folder, text_file, tmp_path):
@@ -177,6 +177,46 @@ def test_too_little_text_leaves_the_folder_free(model_folder, text_file, tmp_pat
     assert (
         unmix.train(model_folder, text_file, out=tmp_path, **SMALL | {"tokens": 2000}).tokens > 1500
     )
+
+
+def test_one_heldout_document_is_refused_before_training(model_folder, text_file, tmp_path):
+    with pytest.raises(UnmixError, match="two documents held out"):
+        heldout = unmix.Texts(tiny.documents(1, seed=7, words=500))
+        unmix.train(model_folder, text_file, heldout=heldout, out=tmp_path, **SMALL)
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
+def test_an_edited_model_is_not_trained_on(text_file, tmp_path):
+    model = tiny.model()
+    with (
+        model.edit(unmix.Apply("mlp_out.0", torch.neg)),
+        pytest.raises(UnmixError, match="unedited"),
+    ):
+        unmix.train(model, text_file, out=tmp_path, **SMALL)
+
+
+def test_later_steps_reload_the_model_as_it_was(model_folder, text_file, tmp_path):
+    unmix.train(
+        unmix.Model.load(model_folder, dtype=torch.bfloat16),
+        text_file,
+        out=tmp_path,
+        **SMALL | {"tokens": 5000},
+    )
+    with pytest.raises(UnmixError, match="Pass --text to survey more"):
+        unmix.survey(tmp_path, tokens="50k")
+    assert unmix.survey(tmp_path, text_file, tokens="50k", seed=3).tokens > 45_000
+    assert unmix.survey(tmp_path).tokens > 45_000
+
+
+def test_a_run_stored_in_format_1_opens(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "run")
+    expected = json.loads(Path(__file__).with_name("format-1.json").read_text("utf-8"))
+    sae = unmix.Dictionary.load(folder)
+    again = sae.decode(sae.encode(torch.linspace(-1, 1, tiny.N)))
+    assert again.tolist() == pytest.approx(expected["reconstruction"], abs=1e-5)
+    assert unmix.Survey.load(folder).top(1)[0].text == expected["example"]
+    page = unmix.report(folder).read_text("utf-8")
+    assert expected["fvu"] in page and expected["sort_random"] in page
 
 
 def test_nan_activations_are_refused(text_file, tmp_path):

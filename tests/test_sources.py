@@ -57,6 +57,11 @@ def test_files_as_people_save_them(tmp_path, name):
     ("name", "content", "expected"),
     [
         ("a.txt", "Nefe 👩‍🎨 ✅", ["Nefe 👩‍🎨 ✅"]),
+        ("a.csv", "text,n\n'Tis,1\nplain,0\nboys',1\n", ["'Tis", "plain", "boys'"]),
+        ("a.tsv", 'text\tn\n"Great\t1\nplain\t0\n5"\t1\n', ['"Great', "plain", '5"']),
+        ("a.csv", 'text;"Price (a, b,\nc)"\nx, y;1\n', ["x, y"]),
+        ("a.csv", 'input_ids\n"[5, 6]"\n', [[5, 6]]),
+        ("a.jsonl", '{"text": null, "input_ids": [5]}', [[5]]),
         ("a.csv", "text\nyes, and no\nmaybe\n", ["yes, and no", "maybe"]),
         (
             "a.tsv",
@@ -68,6 +73,11 @@ def test_files_as_people_save_them(tmp_path, name):
 def test_text_that_guessers_get_wrong(tmp_path, name, content, expected):
     (tmp_path / name).write_text(content, "utf-8")
     assert read(tmp_path / name) == expected
+
+
+def test_texts_from_python_may_be_lazy_and_have_blanks():
+    texts = Texts(iter(["a", None, float("nan"), "", "b"]))
+    assert read(texts) == read(texts) == ["a", "b"] and Source(texts).size
 
 
 def test_utf8_cut_by_the_sample_is_still_utf8(tmp_path):
@@ -96,6 +106,7 @@ def test_folders_and_globs_leave_out_hidden_files_and_runs(tmp_path):
         (tmp_path / name).write_text(name)
     assert read(tmp_path) == ["a.txt", "sub/b.md"]
     assert read(f"{tmp_path}/**/*.md") == ["sub/b.md"]
+    assert read(f"{tmp_path}/**/*.*") == ["a.txt", "sub/b.md"]
 
 
 def test_a_hub_data_set_streams_only_what_is_needed(tmp_path, monkeypatch):
@@ -137,7 +148,9 @@ def test_cutting_loses_only_white_space(parts):
         ("a.parquet", b"not parquet", "Cannot read"),
         ("a.docx", b"x", r"text comes as \.txt"),
         ("a.csv", b"id,body\n1,x\n", "no column named text.*It has: id, body"),
-        ("a.csv", b"id,text\n1,yes, and no\n", "more cells than its header"),
+        ("a.csv", b"id,text\n1,yes, and no\n", "row 1: it has more cells"),
+        ("a.csv", b"input_ids\n[5 6]\n", "in JSON a list of token ids"),
+        ("a.csv", b'text\n"open\nmore\n', "row 1"),
         ("a.jsonl", b'{"body": "x"}', "no column named text.*It has: body"),
         ("a.jsonl", b'\n{"text": ', "line 2, is not JSON"),
         ("a.jsonl", b'{"text": {"a": 1}}', "Expected text"),

@@ -17,8 +17,15 @@ def test_copies_within_a_cluster_do_not_narrow_the_interval():
     right = np.repeat(np.random.default_rng(0).random(50) < 0.5, 20)
     clustered = Ratio.of(right, 1, np.repeat(range(50), 20)).estimate()
     naive = Ratio.of(right, 1, range(1000)).estimate()
-    assert clustered.high - clustered.low == pytest.approx(0.28, abs=0.03)
+    assert clustered.high - clustered.low == pytest.approx(0.29, abs=0.03)
     assert naive.high - naive.low == pytest.approx(0.062, abs=0.01)
+
+
+def test_intervals_on_few_clusters_still_cover(monkeypatch):
+    monkeypatch.setattr("unmix.core.stats.RESAMPLES", 200)
+    samples = np.random.default_rng(0).normal(size=(300, 4))
+    found = [Ratio.of(sample, 1, range(4)).estimate() for sample in samples]
+    assert 0.9 < np.mean([e.low < 0 < e.high for e in found]) < 0.99
 
 
 def test_all_right_is_not_certainty():

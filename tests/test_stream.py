@@ -58,6 +58,14 @@ def test_the_pieces_of_a_long_text_stay_on_one_side(tmp_path):
     assert held and train and not held & train
 
 
+def test_sampling_a_large_corpus_does_not_bias_the_heldout_part(tmp_path):
+    short = [[2] * 200 + [10 + i % 500, 10 + i // 500] for i in range(5000)]
+    long = [[t for j in range(5) for t in [3] * 998 + [10 + i, 10 + j]] for i in range(400)]
+    found = corpus(tmp_path, short + long, tokens=150_000, heldout_tokens=5000)
+    train, held = ((ids(rows) == 3).float().mean() for rows in (found.train, found.heldout))
+    assert abs(train - held) < 0.2
+
+
 def test_given_heldout_documents_are_never_trained_on(tmp_path):
     found = corpus(tmp_path, numbered(100), heldout=numbered(10))
     assert found.summary.overlap == 10

@@ -95,12 +95,12 @@ def survey(
     *,
     text: Annotated[list[str] | None, TEXT] = None,
     tokens: Annotated[
-        str | None, Parameter(help="Most tokens to read. Default: 1,000 for each latent.")
+        str | None, Parameter(help="Most tokens to read. Default: 1,000 a latent, if there are.")
     ] = None,
     column: Annotated[str | None, Parameter(help="The column that holds the text.")] = None,
     out: Annotated[Path | None, Parameter(help="A new run folder, for a second survey.")] = None,
     model: Moved = None,
-    seed: Seed = 0,
+    seed: Annotated[int | None, Parameter(help="Seeds the draw of examples. Default: 0.")] = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:

@@ -24,6 +24,7 @@ class ModelId:
 
     name: str
     revision: str | None
+    dtype: str
     fingerprint: str
 
 

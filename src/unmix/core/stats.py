@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import stdtrit
 
 Z = 1.959964
 RESAMPLES = 2000
@@ -54,7 +55,8 @@ class Ratio:
 
     def estimate(self) -> Estimate:
         """The ratio, with a percentile interval from resampling whole clusters."""
-        return _interval(self.value, self._resample(np.unique(self.clusters), 0), len(self.top))
+        labels = np.unique(self.clusters)
+        return _interval(self.value, self._resample(labels, 0), len(self.top), len(labels))
 
     def accuracy(self) -> Estimate:
         """As `estimate`, for a weighted share of successes; never narrower than Wilson's.
@@ -63,7 +65,11 @@ class Ratio:
         """
         effective = float(self.bottom.sum() ** 2 / (self.bottom**2).sum())
         found, least = self.estimate(), share(self.value * effective, effective)
-        return replace(found, low=min(found.low, least.low), high=max(found.high, least.high))
+        return replace(
+            found,
+            low=max(0.0, min(found.low, least.low)),
+            high=min(1.0, max(found.high, least.high)),
+        )
 
     def minus(self, other: "Ratio", *, paired: bool) -> Estimate:
         """The difference. If `paired`, equal labels are one cluster, resampled together."""
@@ -71,7 +77,8 @@ class Ratio:
         if paired:
             ours = theirs = np.union1d(ours, theirs)
         draws = self._resample(ours, 0) - other._resample(theirs, 0 if paired else 1)
-        return _interval(self.value - other.value, draws, min(len(self.top), len(other.top)))
+        n, clusters = min(len(self.top), len(other.top)), min(len(ours), len(theirs))
+        return _interval(self.value - other.value, draws, n, clusters)
 
     def _resample(self, labels: np.ndarray, seed: int) -> np.ndarray:
         index, n = np.searchsorted(labels, self.clusters), len(labels)
@@ -83,6 +90,9 @@ class Ratio:
         return np.divide(top, bottom, out=np.full(RESAMPLES, np.nan), where=bottom != 0)
 
 
-def _interval(value: float, draws: np.ndarray, n: int) -> Estimate:
-    low, high = np.nanquantile(draws, [0.025, 0.975])
+def _interval(value: float, draws: np.ndarray, n: int, clusters: int) -> Estimate:
+    """Percentiles are too narrow on few clusters, so stretch them by Student's t."""
+    freedom = max(1, clusters - 1)
+    stretch = stdtrit(freedom, 0.975) / Z * math.sqrt(clusters / freedom)
+    low, high = value + stretch * (np.nanquantile(draws, [0.025, 0.975]) - value)
     return Estimate(value, min(value, float(low)), max(value, float(high)), n)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from unmix.core.dictionary import Dictionary
 from unmix.core.display import track
-from unmix.core.errors import UnmixError
 from unmix.core.stats import Estimate, Ratio, share
 from unmix.evals.columns import Columns
 from unmix.evals.splicing import Loss, spliced_losses
@@ -55,11 +54,11 @@ def measure(
             columns.add(size=again.square().sum(1), overlap=(h * again).sum(1))
 
     usual, documents = tokens["usual"], tokens["document"]
-    if len(documents[usual].unique()) < 2:
-        raise UnmixError("The held-out text needs at least two documents. Give more text.")
     losses: Sequence[Loss | None] = [None] * len(dictionaries)
     if isinstance(heldout, Captured) and heldout.model.causal:
-        losses = spliced_losses(dictionaries, heldout, sums[True].mean.to(shift), loss_tokens)
+        losses = spliced_losses(
+            dictionaries, heldout, sums[True].mean.float().to(shift), loss_tokens
+        )
 
     def ratio(top: Tensor, bottom: Tensor | None = None) -> Estimate:
         return Ratio.of(

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import islice
 
+import numpy as np
+
 from unmix.core.dictionary import Dictionary
 from unmix.core.display import track
 from unmix.core.errors import UnmixError
@@ -41,7 +43,7 @@ def score(
             "sort_nearest": sort.trials(questions, seed, nearest=True),
             "contrastive": contrasts,
         }
-        tasks.append(_ask(judge, known, drawn))
+        tasks.append(_ask(judge, known, drawn, seed))
         too_rare.append(share(int((~sort.askable).sum()), len(sort.askable)))
     scores, baseline, gain = compare(tasks)
     controls = [{name: Controls.of(task) for name, task in side.items()} for side in tasks]
@@ -63,13 +65,14 @@ def score(
 
 
 def _ask(
-    judge: Judge, features: Features, drawn: dict[str, tuple[list[Trial], int]]
+    judge: Judge, features: Features, drawn: dict[str, tuple[list[Trial], int]], seed: int
 ) -> dict[str, Task]:
     questions = [features.question(trial) for trials, _ in drawn.values() for trial in trials]
-    verdicts = judge(questions)
+    order = np.random.default_rng([seed, 3]).permutation(len(questions))  # answers alternate
+    verdicts = judge([questions[i] for i in order])
     if len(verdicts) != len(questions) or any(v.choice not in (1, 2, None) for v in verdicts):
         raise UnmixError(f"The judge {judge.name} must give one verdict a question: 1, 2 or None.")
-    rest = iter(verdicts)
+    rest = (verdicts[i] for i in order.argsort())
     return {
         name: Task(trials, list(islice(rest, len(trials))), skipped)
         for name, (trials, skipped) in drawn.items()

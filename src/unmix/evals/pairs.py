@@ -30,11 +30,12 @@ def read_pairs(path: str | Path | None = None) -> list[Pair]:
                 f"{path} needs columns named positive and negative, and may have concept. "
                 f"It has: {', '.join(name[:30] for name in names[:12])}."
             )
-        return ["positive", "negative", "concept" if "concept" in names else "positive"]
+        return ["positive", "negative", *{"concept"} & set(names)]
 
     pairs: dict[Pair, None] = {}
     for number, row in enumerate(files.read_rows(path, choose), 1):
-        positive, negative, concept = ("" if cell is None else str(cell).strip() for cell in row)
+        cells = (row.get(name) for name in ("positive", "negative", "concept"))
+        positive, negative, concept = ("" if cell is None else str(cell).strip() for cell in cells)
         if not (positive or negative or concept):
             continue
         if not positive or not negative or positive == negative:

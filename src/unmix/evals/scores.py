@@ -72,13 +72,19 @@ class Evaluation(Result):
     tasks: dict[str, Task]
     baseline_tasks: dict[str, Task]
 
+    @property
+    def unanswered(self) -> int:
+        return sum(
+            c.unanswered for side in (self.controls, self.baseline_controls) for c in side.values()
+        )
+
     def clear(self, score: str) -> bool:
         """Whether the interval of the gain over the baseline lies above zero."""
         return (gain := self.gain[score]) is not None and gain.low > 0
 
     def verdict(self, score: str) -> str:
         if (gain := self.gain[score]) is None:
-            return "too few questions"
+            return "too few answers"
         if self.clear(score):
             return "clear of baseline"
         return "BELOW baseline" if gain.high < 0 else "NOT clear of baseline"
@@ -103,11 +109,8 @@ class Evaluation(Result):
             f"{self.baseline_too_rare.value:.1%}): under {SHOWN} distinct examples, or silent on "
             "the held-out text.",
         ]
-        controls = [*self.controls.values(), *self.baseline_controls.values()]
-        if unanswered := sum(control.unanswered for control in controls):
-            notes.append(
-                f"The judge left {unanswered:,} questions unanswered; they are not scored."
-            )
+        if self.unanswered:
+            notes.append(f"The judge left {self.unanswered:,} questions unanswered and unscored.")
         return notes
 
     def to_dict(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from unmix.core.edits import Apply, Edit, Splice
 from unmix.core.site import Site
 from unmix.core.stats import Estimate, Ratio
 from unmix.evals.columns import Columns
-from unmix.inputs.activations import Activations, Captured
+from unmix.inputs.activations import Captured
 from unmix.inputs.model import Model
 
 
@@ -32,8 +32,7 @@ def spliced_losses(
 ) -> list[Loss]:
     """On the first `tokens` held-out tokens. Ablating the site means setting it to `mean`."""
     model, site = heldout.model, heldout.site
-    rows = Activations(heldout.text.count, heldout.length, tokens)
-    members = [row for block in range(len(rows)) for row in rows.members(block)]
+    members = heldout.first(tokens)
     size = max(
         1,
         (2**23 if model.device.type == "cpu" else 2**27)

@@ -60,6 +60,16 @@ class Activations:
         turns = range(self.rows)[block * self._per_block : (block + 1) * self._per_block]
         return [turn * self._stride % self._rows for turn in turns]
 
+    def first(self, tokens: int) -> list[int]:
+        """The rows that supply the first `tokens`."""
+        count = math.ceil(tokens / self.length)
+        blocks = range(min(len(self), math.ceil(count / self._per_block)))
+        return [row for block in blocks for row in self.members(block)][:count]
+
+    def documents(self, tokens: int) -> int:
+        """How many documents the first `tokens` come from."""
+        return len(self.first(tokens))
+
     def block(self, index: int) -> Block:
         raise NotImplementedError
 
@@ -90,6 +100,14 @@ class Captured(Activations):
         super().__init__(text.count, text.context, limit)
         self.model, self.site, self.text, self.cache = model, site, text, cache
         self.width = model.width(site)
+        if model.edited:
+            raise UnmixError(
+                "A run records its model unedited. Leave the `model.edit` block first."
+            )
+        self._made_by = repr((model.id.fingerprint, site, fast_dtype(model.device))).encode()
+
+    def documents(self, tokens: int) -> int:
+        return len(self.text.take(self.first(tokens))[1].unique()) if self.rows else 0
 
     def block(self, index: int) -> Block:
         ids, documents = self.text.take(self.members(index))
@@ -109,8 +127,7 @@ class Captured(Activations):
 
     def _cached(self, index: int, ids: Tensor, cache: Cache) -> Tensor:
         device = self.model.device
-        made_by = self.model.id.fingerprint, self.site, fast_dtype(device)
-        key = hashlib.sha256(repr(made_by).encode() + ids.numpy().tobytes()).hexdigest()[:24]
+        key = hashlib.sha256(self._made_by + ids.numpy().tobytes()).hexdigest()[:24]
         path = cache.folder / f"{key}.safetensors"
         try:
             packed = {k: t.to(device) for k, t in store.load_tensors(path, dict)[0].items()}

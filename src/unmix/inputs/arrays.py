@@ -22,15 +22,20 @@ class Stored(Activations):
 
     def __init__(self, path: Path, part: str, device: torch.device, limit: int | None = None):
         self.path, self.device = path, device
-        shape = self._shape()
-        self.width, self._entries = shape[-1], shape[0]
-        per_entry = math.prod(shape[1:-1])
-        self._run = max(1, min(128 // per_entry, self._entries // 256))
-        runs = math.ceil(self._entries / self._run)
+        with files.reading(path):
+            shape = list(self._open().shape)
+        if len(shape) not in (2, 3) or 0 in shape:
+            raise UnmixError(
+                f"{path} has shape {shape}. Expected [tokens, n] or [texts, positions, n]."
+            )
+        self.width, tokens = shape[-1], math.prod(shape[:-1])
+        whole_texts = len(shape) == 3 and shape[0] >= 256
+        length = shape[1] if whole_texts else max(1, min(128, tokens // 256))
+        runs = math.ceil(tokens / length)
         held = math.ceil(runs / 20)
         self._part = part
         count = {"all": runs, "heldout": held, "train": runs - held}[part]
-        super().__init__(count, self._run * per_entry, limit)
+        super().__init__(count, length, limit)
 
     def block(self, index: int) -> Block:
         runs = self.members(index)
@@ -39,12 +44,11 @@ class Stored(Activations):
         h = torch.zeros(len(runs), self.length, self.width)
         content = torch.zeros(h.shape[:2], dtype=torch.bool)
         with files.reading(self.path):
-            array = self._open()
+            array = self._open().reshape(-1, self.width)
             for row, run in enumerate(runs):
-                found = array[run * self._run : min((run + 1) * self._run, self._entries)]
+                found = array[run * self.length : (run + 1) * self.length]
                 if isinstance(found, np.ndarray):
                     found = torch.from_numpy(np.array(found, np.float32))
-                found = found.reshape(-1, self.width)
                 h[row, : len(found)], content[row, : len(found)] = found, True
         if not h.sum().isfinite():
             raise UnmixError(f"{self.path} holds NaN or infinite values. Remove those rows.")
@@ -52,6 +56,7 @@ class Stored(Activations):
         return Block(h.to(self.device), content.to(self.device), documents, documents)
 
     def _open(self) -> Any:
+        """Mapped, not read."""
         if self.path.suffix.lower() == ".npy":
             return np.load(self.path, mmap_mode="r", allow_pickle=False)
         if self.path.suffix.lower() != ".safetensors":
@@ -61,14 +66,4 @@ class Stored(Activations):
             raise UnmixError(
                 f"{self.path} holds {len(names)} tensors. Name the one to use 'activations'."
             )
-        return file.get_slice("activations" if "activations" in names else names[0])
-
-    def _shape(self) -> list[int]:
-        with files.reading(self.path):
-            array = self._open()
-            shape = list(array.shape if isinstance(array, np.ndarray) else array.get_shape())
-        if len(shape) not in (2, 3) or 0 in shape:
-            raise UnmixError(
-                f"{self.path} has shape {shape}. Expected [tokens, n] or [texts, positions, n]."
-            )
-        return shape
+        return file.get_tensor("activations" if "activations" in names else names[0])

@@ -5,14 +5,15 @@ order is the shuffle, a repeated key is a duplicate, and dropping the high keys 
 sample of a corpus larger than the job needs. Memory does not depend on the size of the corpus.
 """
 
-import hashlib
 import json
 import math
 import sqlite3
+import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from hashlib import sha256
 from itertools import islice
 from pathlib import Path
 
@@ -131,8 +132,9 @@ def _spool(db: sqlite3.Connection, table: str, source: Source, enough: int) -> i
             for document in work:
                 text = json.dumps(document, ensure_ascii=False, default=str)
                 body = text.encode(errors="replace")  # JSON can hold half a surrogate pair
-                key = int.from_bytes(hashlib.sha256(body).digest()[:8]) >> 1
-                first, documents = first or key, documents + 1
+                # Two independent hashes: which documents are kept must not decide their side.
+                key, side = (half >> 1 for half in struct.unpack(">2Q", sha256(body).digest()[:16]))
+                first, documents = first or side, documents + 1
                 if key > limit:
                     continue
                 row = key, first, len(text), body

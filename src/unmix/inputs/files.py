@@ -10,8 +10,9 @@ import json
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,6 +32,7 @@ HEADER_WITHIN = 20  # rows of titles and notes that may stand above a header
 
 # Given a table's column names, in lower case: the ones to read. Raises UnmixError if they lack.
 Choose = Callable[[list[str]], list[str]]
+Row = dict[str, Any]
 
 
 def kind(path: Path) -> str:
@@ -53,7 +55,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
         if not _is_text(sample, encoding):
             guess = charset_normalizer.from_bytes(sample, cp_isolation=ENCODINGS).best()
             if guess is None or not _is_text(sample, encoding := guess.encoding):
-                raise UnmixError(f"{path} is binary, not text. Leave it out, or save it as UTF-8.")
+                raise UnmixError(f"{path} is binary, or in a rare encoding. Save text as UTF-8.")
             note(f"{path} is not UTF-8; reading it as {encoding}.")
         file.seek(0)
         yield io.TextIOWrapper(file, encoding)
@@ -73,7 +75,7 @@ def read_chunks(path: Path, size: int) -> Iterator[str]:
         yield from iter(lambda: text.read(size), "")
 
 
-def read_rows(path: Path, choose: Choose) -> Iterator[list[Any]]:
+def read_rows(path: Path, choose: Choose) -> Iterator[Row]:
     """The chosen columns of each row. Names match whatever their case or the spaces round them."""
     readers = {".csv": _csv, ".tsv": _csv, ".json": _json, ".jsonl": _jsonl, ".parquet": _parquet}
     if kind(path) not in readers:
@@ -82,18 +84,18 @@ def read_rows(path: Path, choose: Choose) -> Iterator[list[Any]]:
         yield from readers[kind(path)](path, choose)
 
 
-def pick(record: Any, choose: Choose) -> list[Any]:
+def pick(record: Any, choose: Choose) -> Row:
     """The chosen fields of a JSON record. A bare string is a record with one field, "text"."""
     fields = record if isinstance(record, dict) else {"text": record}
     fields = {_name(key): value for key, value in fields.items()}
-    return [fields[name] for name in choose(list(fields))]
+    return {name: fields[name] for name in choose(list(fields))}
 
 
 def _name(cell: str) -> str:
-    return cell.strip().strip('"').strip().lower()
+    return cell.strip().lower()
 
 
-def _jsonl(path: Path, choose: Choose) -> Iterator[list[Any]]:
+def _jsonl(path: Path, choose: Choose) -> Iterator[Row]:
     with open_text(path) as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_ROW), ""), 1):
             if len(line) == MAX_ROW:
@@ -107,7 +109,7 @@ def _jsonl(path: Path, choose: Choose) -> Iterator[list[Any]]:
                 raise UnmixError(f"Line {number}: {error}") from None
 
 
-def _json(path: Path, choose: Choose) -> Iterator[list[Any]]:
+def _json(path: Path, choose: Choose) -> Iterator[Row]:
     with _as_utf8(path) as copy, _database() as db:
         query = f"FROM read_json_objects(?, format = 'auto', maximum_object_size = {MAX_ROW})"
         for (text,) in _fetch(db.execute(query, [copy])):
@@ -115,53 +117,75 @@ def _json(path: Path, choose: Choose) -> Iterator[list[Any]]:
                 yield pick(record, choose)
 
 
-def _csv(path: Path, choose: Choose) -> Iterator[list[Any]]:
-    with _as_utf8(path) as copy, _database() as db:
-        with Path(copy).open(encoding="utf-8") as text:
-            lines = [text.readline(2**16) for _ in range(HEADER_WITHIN)]
-        if not "".join(lines).strip():
+def _csv(path: Path, choose: Choose) -> Iterator[Row]:
+    """Nothing is sniffed: a sniffer may take an apostrophe for a quote and silently merge rows."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
+    with open_text(path) as text:
+        head = [text.readline(2**16) for _ in range(HEADER_WITHIN)]
+        if not "".join(head).strip():
             return
-        skip, separator, names = _header(lines, choose)
-        columns = [names.index(name) for name in choose([name for name in names if name])]
-        query = f"""FROM read_csv(?, skip = {skip}, delim = ?, header = true, all_varchar = true,
-                    null_padding = true, comment = '', parallel = false, sample_size = -1,
-                    max_line_size = {MAX_ROW})"""
-        ragged = UnmixError(
-            f"{path} has a row with more cells than its header, or an unclosed quote.\n"
-            "Put text that holds the separator in double quotes."
-        )
+        skip, separator, names = _header(head, choose)
+        columns = {name: names.index(name) for name in choose([name for name in names if name])}
+
+        def lines() -> Iterator[str]:
+            text.seek(0)
+            return islice(text, skip, None)
+
+        # Tab-separated files often quote nothing. If every line is a whole row, a stray quote in
+        # one is text, and must not reach the next.
+        rows: Iterable[list[str]]
+        if separator == "\t" and all(
+            line.count(separator) == len(names) - 1 for line in lines() if line.strip()
+        ):
+            rows = (_cells(line, separator) for line in lines())
+        else:
+            rows = csv.reader(lines(), delimiter=separator, strict=True)
+        number = 0
         try:
-            rows = db.execute(query, [copy, separator])
-        except duckdb.InvalidInputException as error:
-            raise ragged from error
-        for row in _fetch(rows):
-            if any(row[len(names) :]):
-                raise ragged
-            yield [row[i] for i in columns]
+            for number, row in enumerate(rows, 1):
+                if any(cell.strip() for cell in row[len(names) :]):
+                    number -= 1
+                    raise csv.Error("it has more cells than the header")
+                yield {name: row[i] if i < len(row) else "" for name, i in columns.items()}
+        except csv.Error as error:
+            raise UnmixError(
+                f"Cannot read {path}, row {number + 1}: {error}.\n"
+                'Put text that holds a separator or a quote in "quotes", with its own ones doubled.'
+            ) from error
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=separator, strict=True), [])
+    except csv.Error:
+        return line.rstrip("\n").split(separator)
 
 
 def _header(lines: list[str], choose: Choose) -> tuple[int, str, list[str]]:
-    """The first line that names the wanted columns: its number, its separator and its names."""
-    refusals = []
-    for number, line in enumerate(lines):
-        # A lone column has no separator, so its commas are text.
-        separator = max("\x1f,;\t|", key=line.count)
-        names = [_name(cell) for cell in next(csv.reader([line], delimiter=separator), [])]
-        try:
-            choose([name for name in names if name])
-            return number, separator, names
-        except UnmixError as refusal:
-            refusals.append((sum(map(bool, names)) > 1, refusal))
-    raise max(refusals, key=lambda found: found[0])[1]  # the first line that looks like a header
+    """The first row that names the wanted columns: the lines up to its end, separator and names."""
+    found, refusals = [], []
+    for separator in "\x1f,;\t|":  # a lone column has no separator, so its commas are text
+        rows = csv.reader(lines, delimiter=separator)
+        for row in rows:
+            names = [_name(cell) for cell in row]
+            try:
+                choose([name for name in names if name])
+                found.append((rows.line_num, separator, names))
+            except UnmixError as refusal:
+                refusals.append((sum(map(bool, names)) < 2, rows.line_num, refusal))
+    if not found:
+        raise min(refusals, key=lambda one: one[:2])[2]  # about the first row like a header
+    return min(found, key=lambda one: (one[0], -len(one[2])))
 
 
-def _parquet(path: Path, choose: Choose) -> Iterator[list[Any]]:
+def _parquet(path: Path, choose: Choose) -> Iterator[Row]:
     with _database() as db:
         file = [glob.escape(str(path.resolve()))]
         columns = db.execute("FROM read_parquet(?) LIMIT 0", file).description
         numbers = {_name(column[0]): i + 1 for i, column in enumerate(columns)}
-        chosen = ", ".join(f"#{numbers[name]}" for name in choose(list(numbers)))
-        yield from map(list, _fetch(db.execute(f"SELECT {chosen} FROM read_parquet(?)", file)))
+        names = choose(list(numbers))
+        query = f"SELECT {', '.join(f'#{numbers[name]}' for name in names)} FROM read_parquet(?)"
+        yield from (dict(zip(names, row, strict=True)) for row in _fetch(db.execute(query, file)))
 
 
 def _database() -> Any:
@@ -187,7 +211,9 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeError as error:
-        raise UnmixError(f"{path} mixes encodings, or is not text. Save it as UTF-8.") from error
+        raise UnmixError(
+            f"{path} changes encoding part of the way in. Save it as UTF-8."
+        ) from error
     except (
         OSError,
         EOFError,

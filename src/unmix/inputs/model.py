@@ -1,9 +1,9 @@
 """A `transformers` model that can be read and edited at any site."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 from unittest.mock import patch
@@ -18,10 +18,7 @@ from unmix.core.hardware import fast_dtype, pick_device
 from unmix.core.site import Site
 from unmix.inputs import pretrained
 from unmix.inputs.hooks import Point, Sites, hooked
-from unmix.inputs.tokenizer import Document, Tokenizer, Tokens
-
-# One string, a list of documents, or token ids [text, position] to be used exactly as given.
-Inputs = str | Sequence[Document] | Tensor | Tokens
+from unmix.inputs.tokenizer import Inputs, Tokenizer, Tokens
 
 
 class _Captured(Exception):
@@ -36,9 +33,10 @@ class Model:
 
     def __init__(self, module: Any, tokenizer: Any, *, bos: bool = True) -> None:
         self.module = module
-        self.tokenizer = Tokenizer(tokenizer, module.get_input_embeddings().num_embeddings, bos)
+        vocabulary = module.get_input_embeddings().num_embeddings
+        self.tokenizer = Tokenizer(tokenizer, vocabulary, bos=bos, closes=not self.causal)
         self.sites = Sites(module)
-        self.name: str = module.name_or_path or type(module).__name__
+        self.name = _full_name(module.name_or_path or type(module).__name__)
         self.revision: str | None = None
         self._edits: list[tuple[Site, set[bool]]] = []
 
@@ -53,8 +51,7 @@ class Model:
         bos: bool = True,
     ) -> "Model":
         """Load a hub name or a folder, on the accelerator if there is one."""
-        folder = Path(name).expanduser()
-        name = str(folder.resolve() if folder.is_dir() else name)
+        name = _full_name(name)
         module, tokenizer, revision = pretrained.load(name, pick_device(device), dtype, revision)
         model = cls(module, tokenizer, bos=bos)
         model.name, model.revision = name, revision
@@ -73,14 +70,19 @@ class Model:
     def max_context(self) -> int:
         return getattr(self.module.config.get_text_config(), "max_position_embeddings", 2**20)
 
-    @cached_property
+    @property
+    def edited(self) -> bool:
+        return bool(self._edits)
+
+    @property
     def id(self) -> ModelId:
-        """The fingerprint hashes a sample of every weight, whatever its device and precision."""
+        """The fingerprint hashes a sample of every weight, as it is now."""
         digest = hashlib.sha256()
         for weight in self.module.base_model.parameters():
             sample = weight.detach().flatten()[:: weight.numel() // 1024 + 1]
-            digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
-        return ModelId(self.name, self.revision, digest.hexdigest()[:16])
+            digest.update(sample.float().cpu().numpy().tobytes())
+        dtype = str(self.module.dtype).removeprefix("torch.")
+        return ModelId(self.name, self.revision, dtype, digest.hexdigest()[:16])
 
     def site(self, site: str | Site) -> Site:
         """Check a site, and give it its usual name: "transformer.h.3" is "resid_post.3"."""
@@ -92,20 +94,9 @@ class Model:
 
     def tokenize(self, texts: Inputs, *, for_generation: bool = False) -> Tokens:
         """Tokens padded on the right; for generation, on the left and with a chat's reply begun."""
-        if isinstance(texts, Tensor):
-            texts = self.tokenizer.wrap(torch.atleast_2d(texts))
-        if not isinstance(texts, Tokens):
-            documents = [texts] if isinstance(texts, str) else list(texts)
-            start = [self.tokenizer.marker] * self.tokenizer.bos
-            sep = self.tokenizer.wrapped.sep_token_id
-            end = [] if self.causal or sep is None else [sep]
-            encoded = self.tokenizer.encode(documents, reply=for_generation)
-            rows = [start + ids + end for ids in encoded]
-            if not rows or not all(rows):
-                raise UnmixError("There is no text to run the model on.")
-            texts = self.tokenizer.pad(rows, left=for_generation)
-        self._check_length(texts.ids.shape[1])
-        return Tokens(*(part.to(self.device) for part in (texts.ids, texts.mask, texts.content)))
+        tokens = self.tokenizer.batch(texts, for_generation)
+        self._check_length(tokens.ids.shape[1])
+        return Tokens(*(part.to(self.device) for part in (tokens.ids, tokens.mask, tokens.content)))
 
     @overload
     def capture(
@@ -135,7 +126,10 @@ class Model:
                 raise _Captured
             return h
 
-        half = fast and fast_dtype(self.device) == torch.bfloat16
+        half = fast and (self.module.dtype, fast_dtype(self.device)) == (
+            torch.float32,
+            torch.bfloat16,
+        )
         with ExitStack() as stack, torch.autocast(self.device.type, torch.bfloat16, half):
             for i, site in enumerate(sites):
                 stack.enter_context(hooked(self.sites.find(site)[1], partial(keep, i)))
@@ -278,6 +272,11 @@ class Model:
 
     def __repr__(self) -> str:
         return f"Model({self.name}, on {self.device})"
+
+
+def _full_name(name: str | Path) -> str:
+    folder = Path(name).expanduser()
+    return str(folder.resolve() if folder.is_dir() else name)
 
 
 def _by_token(h: Tensor, ids: Tensor, site: str | Site) -> Tensor:

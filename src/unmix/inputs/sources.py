@@ -31,8 +31,13 @@ Work = Iterator[Document]
 class Texts:
     """Documents held in Python: strings, lists of chat messages, or lists of token ids."""
 
-    documents: Sequence[Document]
+    documents: Iterable[Document]
     name: str = "texts given in Python"
+
+    def __post_init__(self) -> None:
+        given = [self.documents] if isinstance(self.documents, str) else self.documents
+        documents = [d.tolist() if hasattr(d, "tolist") else d for d in given]
+        object.__setattr__(self, "documents", documents)
 
 
 Src = str | Path | Texts | Sequence[str | Path | Texts]
@@ -58,7 +63,9 @@ class Source:
                 digests.append(files.digest(part))
             else:
                 content = list(part.documents) if isinstance(part, Texts) else part
-                digests.append(hashlib.sha256(json.dumps(content).encode()).hexdigest())
+                digests.append(
+                    hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()
+                )
         return hashlib.sha256(repr((sorted(digests), self.column)).encode()).hexdigest()[:16]
 
     @property
@@ -67,7 +74,7 @@ class Source:
         return sum(
             part.stat().st_size * (4 if part.suffix.lower() in (".gz", ".parquet") else 1)
             if isinstance(part, Path)
-            else sum(map(len, part.documents))
+            else sum(len(str(document)) for document in part.documents)
             if isinstance(part, Texts)
             else math.inf
             for part in self._parts
@@ -87,37 +94,32 @@ class Source:
         if isinstance(part, Path) and files.kind(part) in files.TEXT:
             yield _cut(files.read_chunks(part, PIECE))
             return
-        values: Iterable[Any]
+        rows: Iterable[files.Row]
         if isinstance(part, Path):
-            values = (row[0] for row in files.read_rows(part, partial(self._choose, part)))
+            rows = files.read_rows(part, partial(self._choose, part))
         elif isinstance(part, Texts):
-            values = part.documents
+            rows = ({"text": document} for document in part.documents)
         else:
-            values = self._stream(part, enough)
-        for number, value in enumerate(values, 1):
-            if isinstance(value, str):
-                yield _cut(value[i : i + PIECE] for i in range(0, len(value), PIECE))
-            elif _is_list_of(value, int) or _is_chat(value):
-                yield iter([value])
-            elif isinstance(value, int | float):
-                yield iter([str(value)])
-            elif value:
+            rows = self._stream(part, enough)
+        for number, row in enumerate(rows, 1):
+            try:
+                yield _documents(row)
+            except ValueError as error:
                 raise UnmixError(
-                    f"{_label(part)}, row {number}, holds {repr(value)[:60]}. Expected text, token "
-                    "ids, or messages that each have a role and a content."
-                )
+                    f"{_label(part)}, row {number}, holds {str(list(row.values()))[1:60]}\n"
+                    "Expected text, or in JSON a list of token ids or of role and content messages."
+                ) from error
 
     def _choose(self, part: Path | str, names: list[str]) -> list[str]:
         wanted = [self.column.strip().lower()] if self.column else COLUMNS
-        for name in wanted:
-            if name in names:
-                return [name]
+        if found := [name for name in wanted if name in names]:
+            return found
         raise UnmixError(
             f"{part} has no column named {' or '.join(wanted)}. "
             f"It has: {', '.join(name[:30] for name in names[:12])}.\nName yours with --column."
         )
 
-    def _stream(self, spec: str, enough: int) -> Iterator[Any]:
+    def _stream(self, spec: str, enough: int) -> Iterator[files.Row]:
         problem = f"'{spec}' is not a file or folder here, and as a hub data set it"
         try:
             import datasets
@@ -129,9 +131,8 @@ class Source:
                 name, config or None, split=split or "train", streaming=True
             )
             for row in rows.shuffle(seed=0, buffer_size=1000):
-                (value,) = files.pick(row, partial(self._choose, spec))
-                yield value
-                if (enough := enough - len(str(value))) <= 0:
+                yield (row := files.pick(row, partial(self._choose, spec)))
+                if (enough := enough - max(len(str(value)) for value in row.values())) <= 0:
                     return
         except UnmixError:
             raise
@@ -166,6 +167,8 @@ def _resolve(one: str | Path | Texts) -> Sequence[Path | Texts | str]:
 
 def _walk(path: Path) -> Iterator[Path]:
     """Readable files at or under `path`, leaving out hidden ones and unmix's own run folders."""
+    if any((folder / RUN_RECORD).exists() for folder in path.parents):
+        return
     if path.is_file() and files.kind(path) in _FORMATS:
         yield path
     for folder, folders, names in os.walk(path):
@@ -175,6 +178,23 @@ def _walk(path: Path) -> Iterator[Path]:
         folders[:] = [name for name in folders if not name.startswith(".")]
         visible = (Path(folder, name) for name in names if not name.startswith("."))
         yield from (file for file in visible if files.kind(file) in _FORMATS)
+
+
+def _documents(row: files.Row) -> Work:
+    """From the first column that is not blank. In a table, ids and messages may be JSON text."""
+    filled = ((name, v) for name, v in row.items() if v == v and v not in (None, "", []))  # not NaN
+    name, value = next(filled, ("text", ""))
+    if isinstance(value, str) and name in ("messages", "input_ids"):
+        value = json.loads(value)
+    if isinstance(value, str | int | float):
+        text = str(value)
+        return _cut(text[i : i + PIECE] for i in range(0, len(text), PIECE))
+    if _is_list_of(value, int):
+        size = len(value) if len(value) <= PIECE else PIECE // 4
+        return (value[i : i + size] for i in range(0, len(value), size))
+    if _is_chat(value):
+        return iter([value])
+    raise ValueError(value)
 
 
 def _cut(chunks: Iterable[str]) -> Iterator[str]:

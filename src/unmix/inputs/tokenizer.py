@@ -1,13 +1,14 @@
 """Text to tokens and back: BOS, padding and chat templates are decided here, once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import lru_cache
 from typing import Any
 
 import jinja2
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from unmix.core.errors import UnmixError, first_line
 
@@ -24,17 +25,23 @@ class Tokens:
     content: Tensor
 
 
+# A document or a list of them; or, used as given, ids [text, position] or a tokenizer's output.
+Inputs = Document | Sequence[Document] | Tensor | Tokens | Mapping[str, Any]
+
+
 class Tokenizer:
     """Wraps a `transformers` tokenizer, and changes none of its settings."""
 
-    def __init__(self, wrapped: Any, vocabulary: int, bos: bool) -> None:
+    def __init__(self, wrapped: Any, vocabulary: int, *, bos: bool, closes: bool) -> None:
         self.wrapped, self.vocabulary, self.bos = wrapped, vocabulary, bos
         starts = (wrapped.bos_token_id, wrapped.cls_token_id, wrapped.eos_token_id)
         if all(token is None for token in starts):
             raise UnmixError("This tokenizer has no BOS, CLS or EOS token. Set its bos_token.")
         # Starts every text, and separates documents in a corpus.
         self.marker: int = next(token for token in starts if token is not None)
-        self._pieces: dict[int, str] = {}
+        # An encoder expects its texts to end with SEP.
+        self._end = [wrapped.sep_token_id] if closes and wrapped.sep_token_id is not None else []
+        self._decode = lru_cache(2**18)(self._decode_uncached)
 
     def encode(self, documents: Sequence[Document], *, reply: bool = False) -> list[list[int]]:
         """Each document's ids, without a leading marker. `reply` opens the assistant's turn."""
@@ -57,15 +64,27 @@ class Tokenizer:
                 )
         return [ids[1:] if ids[:1] == [self.marker] else ids for ids in encoded]
 
-    def pad(self, rows: Sequence[Sequence[int]], *, left: bool = False) -> Tokens:
-        ids = torch.nn.utils.rnn.pad_sequence(
-            [torch.tensor(row) for row in rows], True, -1, "left" if left else "right"
-        )
-        return self.wrap(ids.where(ids >= 0, self.marker), ids >= 0)
+    def batch(self, texts: Inputs, for_generation: bool) -> Tokens:
+        if isinstance(texts, Tokens):
+            return texts
+        if isinstance(texts, Tensor):
+            return self.wrap(torch.atleast_2d(texts))
+        if isinstance(texts, Mapping):
+            ids, mask = (torch.as_tensor(texts[key]) for key in ("input_ids", "attention_mask"))
+            return self.wrap(torch.atleast_2d(ids), torch.atleast_2d(mask).bool())
+        documents: list[Any] = [texts] if isinstance(texts, str) else list(texts)
+        if documents and isinstance(documents[0], int | dict):  # one list of ids, or one chat
+            documents = [documents]
+        encoded = self.encode(documents, reply=for_generation)
+        rows = [torch.tensor([self.marker] * self.bos + ids + self._end) for ids in encoded]
+        if not rows or not all(map(len, rows)):
+            raise UnmixError("There is no text to run the model on.")
+        padded = pad_sequence(rows, True, -1, "left" if for_generation else "right")
+        return self.wrap(padded.where(padded >= 0, self.marker), padded >= 0)
 
     def wrap(self, ids: Tensor, mask: Tensor | None = None) -> Tokens:
         mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
-        return Tokens(ids, mask, mask & (ids != self.marker))
+        return Tokens(ids, mask, mask & ~torch.isin(ids, ids.new_tensor([self.marker, *self._end])))
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """One string for each token, such that joining them gives the text.
@@ -73,24 +92,20 @@ class Tokenizer:
         A character split over several tokens goes to the last of them; the others are empty.
         """
         pieces: list[str] = []
-        for split, group in groupby(ids, lambda token: "\ufffd" in self._piece(token)):
-            run = list(group)
-            if split:
-                pieces += [""] * (len(run) - 1) + [self._decode(run)]
-            else:
-                pieces += [self._pieces[token] for token in run]
+        pending: tuple[int, ...] = ()  # the tokens since the last whole character
+        shown = 0
+        for left, token in zip(reversed(range(len(ids))), ids, strict=True):
+            text = self._decode(pending := (*pending, token))
+            whole = text.rstrip("\ufffd") if left and len(pending) < 16 else text
+            pieces.append(whole[shown:])
+            pending, shown = ((), 0) if whole == text else (pending, max(shown, len(whole)))
         return pieces
 
-    def _piece(self, token: int) -> str:
-        if token not in self._pieces:
-            self._pieces[token] = self._decode([token])
-        return self._pieces[token]
-
-    def _decode(self, ids: list[int]) -> str:
+    def _decode_uncached(self, ids: tuple[int, ...]) -> str:
         # Decoders drop the space at the start of a text, so put something before it.
         before, whole = (
             self.wrapped.decode([self.marker, *tail], clean_up_tokenization_spaces=False)
-            for tail in ([], ids)
+            for tail in ((), ids)
         )
         return whole.removeprefix(before)
 

@@ -17,6 +17,7 @@ class Budget:
     n: int
     width: int
     tokens: int
+    context: int = 0
 
     @property
     def calibration(self) -> int:
@@ -25,12 +26,12 @@ class Budget:
     @property
     def heldout(self) -> int:
         """Enough for most latents to fire, since the sort eval draws its queries here."""
-        return min(max(2**15, self.tokens // 32, 16 * self.width), 2**19)
+        return min(max(2**15, self.tokens // 32, 16 * self.width, self.spliced), 2**19)
 
     @property
     def spliced(self) -> int:
         """Few, since each takes several passes through the whole model."""
-        return min(max(2**12, self.tokens // 500), 2**16)
+        return max(min(max(2**12, self.tokens // 500), 2**16), 8 * self.context)
 
     @property
     def survey(self) -> int:
@@ -46,6 +47,10 @@ class Budget:
         require_disk(
             8 * weights + text, out, "Training", "Lower --width or --tokens, or move --out."
         )
+
+    def check_splicing(self, device: torch.device, vocabulary: int) -> None:
+        logits = 4 * self.context * vocabulary
+        require_memory(5 * logits, device, "The spliced loss", "Lower --context.")
 
     def check_survey(self, out: Path) -> None:
         memory = 2 * self.width * BYTES_PER_LATENT

@@ -18,8 +18,10 @@ from unmix.inputs.model import Model
 from unmix.judges import load_judge
 from unmix.judges.question import Judge
 from unmix.studies.folder import Device, RunFolder
-from unmix.studies.options import MAX_QUESTIONS, EvalOptions, count
+from unmix.studies.options import MAX_QUESTIONS, MAX_SEED, EvalOptions, count
 from unmix.surveys.survey import Survey
+
+MAX_FIRINGS = 2**24  # held in memory while sort queries are drawn
 
 
 def evaluate(
@@ -35,10 +37,10 @@ def evaluate(
     """Run the sort and contrastive evals on the dictionary and on its random baseline.
 
     Each combination of judge, pairs, questions and seed is stored on its own, and read back if
-    asked for again.
+    asked for again, unless the judge left questions unanswered.
     """
     run = RunFolder(folder)
-    run.require(run.training, "train")
+    run.require_model()
     run.require(run.surveys[0], "survey")
     where = model.device if isinstance(model, Model) else pick_device(device)
     return Exam(judge, pairs, questions, seed, where).give(run, model)
@@ -56,7 +58,7 @@ class Exam:
         device: torch.device,
     ) -> None:
         self.questions = count(questions, "questions", MAX_QUESTIONS)
-        self.seed, self.device = count(seed, "seed", 2**31 - 1, 0), device
+        self.seed, self.device = count(seed, "seed", MAX_SEED, 0), device
         self.pairs = read_pairs(pairs)
         self.pairs_name = Path(pairs).name if pairs else "built in, model-written"
         self.judge = load_judge(judge, device)
@@ -73,7 +75,7 @@ class Exam:
         stem = re.sub(r"[^\w.-]", "_", self.judge.name)[:60]
         path = run.evals / f"{stem}-{digest}.json"
         with run.writing():
-            if path.exists():
+            if path.exists() and not store.load_json(path, Evaluation).unanswered:
                 note(f"{run.path} is already scored with these settings.")
             else:
                 store.save_json(path, self._score(run, run.load_model(model, self.device)))
@@ -83,7 +85,8 @@ class Exam:
     def _score(self, run: RunFolder, model: Model) -> Evaluation:
         self.check(model)
         dictionaries = run.load_dictionaries(model.device)
-        rows, limit = run.surveyed_corpus().heldout, run.budget().heldout
+        rows = run.surveyed_corpus().heldout
+        limit = min(run.budget().heldout, MAX_FIRINGS // run.settings("train")["l0"])
         return score(
             dictionaries,
             [Survey.load(path) for path in run.surveys],

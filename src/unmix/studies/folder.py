@@ -15,7 +15,7 @@ import unmix
 from unmix.core import store
 from unmix.core.dictionary import FILE as DICTIONARY
 from unmix.core.dictionary import Dictionary
-from unmix.core.errors import UnmixError
+from unmix.core.errors import UnmixError, first_line
 from unmix.inputs.corpus import Corpus
 from unmix.inputs.model import Model
 from unmix.inputs.sources import RUN_RECORD
@@ -55,6 +55,13 @@ class RunFolder:
             raise UnmixError(f"{self.path} is not a run folder. `unmix run` makes one.")
         if not file.exists():
             raise UnmixError(f"{self.path} has no {file.name} yet. Run `unmix {command}` first.")
+
+    def require_model(self) -> None:
+        self.require(self.training, "train")
+        if "model" not in self.settings("train"):
+            raise UnmixError(
+                f"{self.path} was trained on saved activations, and this needs a model."
+            )
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -101,7 +108,7 @@ class RunFolder:
     def budget(self) -> Budget:
         dictionary = Dictionary.load(self.path)
         width, n = dictionary.encoder.shape
-        return Budget(n, width, self.settings("train")["tokens"])
+        return Budget(n, width, self.settings("train")["tokens"], dictionary.origin.context or 0)
 
     def surveyed_corpus(self) -> Corpus:
         """The survey's text. Its held-out part supplies the sort eval's queries."""
@@ -113,17 +120,24 @@ class RunFolder:
 
     def load_model(self, model: str | Path | Model | None, device: Device) -> Model:
         """The model that the dictionary was trained on; `model` says where it is now."""
-        dictionary = Dictionary.load(self.path)
-        origin, _ = dictionary.origin, dictionary.site  # no site is an error: there is no model
+        self.require_model()
+        origin = Dictionary.load(self.path).origin
         assert origin.model
-        if model is None:
-            name, revision = origin.model.name, origin.model.revision
-            model = Model.load(name, revision=revision, device=device, bos=origin.bos)
-        elif not isinstance(model, Model):
-            model = Model.load(model, device=device, bos=origin.bos)
+        if not isinstance(model, Model):
+            was = origin.model
+            try:
+                model = Model.load(
+                    model or was.name,
+                    revision=None if model else was.revision,
+                    dtype=getattr(torch, was.dtype),
+                    device=device,
+                    bos=origin.bos,
+                )
+            except UnmixError as error:
+                raise UnmixError(f"{first_line(error)}\nIf it has moved, pass --model.") from error
         if model.id.fingerprint != origin.model.fingerprint or model.tokenizer.bos != origin.bos:
             raise UnmixError(
-                f"{model.name} does not have the weights and BOS rule that {self.path} was "
-                "trained on. Point --model at the original."
+                f"{model.name} does not have the weights, precision and BOS rule that "
+                f"{self.path} was trained on. Point --model at the original."
             )
         return model

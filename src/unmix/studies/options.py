@@ -9,6 +9,7 @@ from unmix.core.errors import UnmixError
 
 MAX_WIDTH = 2**22
 MAX_TOKENS = 10**12
+MAX_SEED = 2**31 - 1
 MAX_QUESTIONS = 10**6
 
 

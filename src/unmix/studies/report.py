@@ -4,6 +4,7 @@ from pathlib import Path
 
 from unmix.core import store
 from unmix.core.display import progress
+from unmix.core.errors import UnmixError
 from unmix.evals.scores import Evaluation
 from unmix.reports.page import render
 from unmix.reports.results import Training
@@ -16,7 +17,8 @@ def report(folder: str | Path, *, out: str | Path | None = None) -> Path:
     run = RunFolder(folder)
     run.require(run.training, "train")
     path = Path(out).expanduser() if out else run.report
-    path = path if path.suffix.lower() in (".html", ".htm") else path / run.report.name
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UnmixError(f"The report is HTML, so --out must end in .html, unlike {path}.")
     with run.writing(), progress("Writing the report", None):
         surveys = [Survey.load(file) for file in run.surveys] if run.surveys[0].exists() else []
         latest = run.settings("eval").get("file")

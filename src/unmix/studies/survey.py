@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from unmix.core import store
 from unmix.core.display import note
@@ -12,7 +13,7 @@ from unmix.inputs.model import Model
 from unmix.inputs.sources import Source, Src
 from unmix.reports.results import Surveyed
 from unmix.studies.folder import Device, RunFolder
-from unmix.studies.options import MAX_TOKENS, count
+from unmix.studies.options import MAX_SEED, MAX_TOKENS, count
 from unmix.surveys.survey import Survey
 from unmix.surveys.tally import survey_all
 
@@ -25,7 +26,7 @@ def survey(
     column: str | None = None,
     out: str | Path | None = None,
     model: str | Path | Model | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     device: Device = None,
 ) -> Surveyed:
     """Survey the dictionary and its baseline in one pass, by default over the training text.
@@ -33,8 +34,7 @@ def survey(
     A folder holds one survey. `out` starts a new run folder with the same dictionary.
     """
     run = RunFolder(folder)
-    run.require(run.training, "train")
-    seed = count(seed, "seed", 2**31 - 1, 0)
+    run.require_model()
     limit = None if tokens is None else count(tokens, "tokens", MAX_TOKENS, 1000)
     source = None if text is None else Source(text, column)
     if source:
@@ -44,11 +44,13 @@ def survey(
     with run.writing():
         trained, done = run.settings("train"), run.surveys[0].exists()
         # An option left out means "as before", so that `run` accepts a survey made by hand.
-        before = run.settings("survey") if done else {"text": trained["text"], "tokens": None}
-        chosen = {
+        before = (
+            run.settings("survey") if done else {"text": trained["text"], "tokens": None, "seed": 0}
+        )
+        chosen: dict[str, Any] = {
             "text": source.digest if source else before["text"],
             "tokens": limit or before["tokens"],
-            "seed": seed,
+            "seed": before["seed"] if seed is None else count(seed, "seed", MAX_SEED, 0),
         }
         run.claim("survey", chosen, has_work=done)
         if done:
@@ -56,7 +58,13 @@ def survey(
         else:
             shutil.rmtree(run.survey_tokens, ignore_errors=True)
             known = chosen["text"] == trained["text"] and (limit or 0) <= trained["tokens"]
-            _survey(run, run.load_model(model, device), None if known else source, limit, seed)
+            if not (known or source):
+                raise UnmixError(
+                    f"{run.path} keeps only the {trained['tokens']:,} tokens of its training "
+                    "budget. Pass --text to survey more."
+                )
+            model = run.load_model(model, device)
+            _survey(run, model, None if known else source, limit, chosen["seed"])
         shutil.rmtree(run.cache, ignore_errors=True)
     return Surveyed.of(Survey.load(run.surveys[0]), Survey.load(run.surveys[1]), run.path)
 

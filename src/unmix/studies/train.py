@@ -1,6 +1,7 @@
 """`unmix train`: from a model and text, or saved activations, to a measured dictionary."""
 
 import math
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from unmix.reports.results import Training
 from unmix.studies.budget import Budget
 from unmix.studies.folder import Device, RunFolder
 from unmix.studies.material import Data, FromFile, FromText
-from unmix.studies.options import MAX_TOKENS, MAX_WIDTH, TrainOptions, check_l0, count
+from unmix.studies.options import MAX_SEED, MAX_TOKENS, MAX_WIDTH, TrainOptions, check_l0, count
 from unmix.training.engine import Trainer
 from unmix.training.recipes import RECIPES
 from unmix.training.settings import Settings
@@ -57,7 +58,7 @@ class Job:
         if options.recipe not in RECIPES:
             raise UnmixError(f"There is no recipe '{options.recipe}'. Use {', '.join(RECIPES)}.")
         self.options, self.folder = options, RunFolder(out)
-        seed = count(seed, "seed", 2**31 - 1, 0)
+        seed = count(seed, "seed", MAX_SEED, 0)
         self.folder.check_writable()
         self.input: FromText | FromFile
         if model is not None and text is not None and activations is None:
@@ -65,17 +66,19 @@ class Job:
         elif model is None and text is None and activations is not None:
             self.input = FromFile(activations, device, options)
         else:
-            raise UnmixError("Give a model and --text, or else --activations alone.")
+            raise UnmixError("Give a model first and then --text, or else --activations alone.")
         n, l0 = self.input.n, count(options.l0, "l0", MAX_WIDTH)
         width = count(options.width or 2 ** int(math.log2(8 * n)), "width", MAX_WIDTH)
         check_l0(l0, width)
         tokens = count(options.tokens, "tokens", MAX_TOKENS)
-        self.budget = Budget(n, width, tokens)
+        self.budget = Budget(n, width, tokens, self.input.origin.context or 0)
         self.settings = Settings.derive(
             n=n, width=width, l0=l0, tokens=tokens, seed=seed, auxk=options.auxk
         )
         if not self.folder.training.exists():
             self.budget.check_training(self.input.device, self.folder.path, self.input.size)
+            if isinstance(self.input, FromText):
+                self.budget.check_splicing(self.input.device, self.input.model.tokenizer.vocabulary)
 
     def run(self) -> Training:
         folder, options, settings = self.folder, self.options, self.settings
@@ -91,6 +94,8 @@ class Job:
         with folder.writing():
             has_work = folder.checkpoint.exists() or folder.dictionaries[0].exists()
             folder.claim("train", chosen, has_work=has_work)
+            if not has_work:  # an abandoned start, perhaps with other settings
+                shutil.rmtree(folder.cache, ignore_errors=True)
             if folder.training.exists():
                 note(f"{folder.path} is already trained.")
             else:
@@ -100,13 +105,12 @@ class Job:
 
     def _train(self, data: Data) -> Training:
         folder, settings, budget = self.folder, self.settings, self.budget
-        enough = max(settings.width, 500)
-        if data.train.tokens < min(enough, budget.tokens) or data.heldout.rows < 2:
+        enough, held = max(settings.width, 500), data.heldout.documents(budget.spliced)
+        if data.train.tokens < min(enough, budget.tokens) or held < 2:
             raise UnmixError(
-                f"{self.input.name} is too little: {data.train.tokens:,} tokens to train on and "
-                f"{data.heldout.tokens:,} held out. {' '.join(data.notes)}\n"
-                f"This job needs about {max(2 * enough, 40 * data.train.length):,} at the least, "
-                "and good features need far more."
+                f"There is too little text: {data.train.tokens:,} tokens to train on, and "
+                f"{data.heldout.tokens:,} held out in {held} document(s). {' '.join(data.notes)}\n"
+                f"This job needs at least {enough:,} to train on, and two documents held out."
             )
         notes = list(data.notes)
         if data.train.tokens < budget.tokens:

@@ -25,6 +25,7 @@ class Settings:
         batch = min(max(2 ** round(math.log2(math.sqrt(tokens) / 1.5)), 128), 4096)
         steps = math.ceil(tokens / batch)
         rate = 2.6e-3 * (1000 / max(steps, 50)) ** (1 / 3) * math.sqrt(512 / max(n, 64))
+        rate *= (4096 / max(width, 256)) ** 0.25
         dead_after = min(tokens // 10, 10_000_000)
         return cls(
             width=width,
