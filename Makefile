@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-oldest bench
+.PHONY: demo test test-slow test-oldest bench bench-demo
 
 demo: .venv/.demo
 	$(BIN)/unmix demo
@@ -23,6 +23,9 @@ test-oldest: .venv-oldest/.installed
 
 bench: .venv-peers/.installed
 	.venv-peers/bin/python benchmarks/step.py
+
+bench-demo: .venv/.demo
+	$(BIN)/python benchmarks/job.py demo
 
 # torch goes first, so that no other package picks a different build of it.
 define environment

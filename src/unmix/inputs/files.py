@@ -139,7 +139,7 @@ def _csv(path: Path, choose: Choose) -> Iterator[Row]:
         ):
             rows = (_cells(line, separator) for line in lines())
         else:
-            rows = csv.reader(lines(), delimiter=separator, strict=True)
+            rows = csv.reader(lines(), delimiter=separator, strict=True, skipinitialspace=True)
         number = 0
         try:
             for number, row in enumerate(rows, 1):
@@ -165,7 +165,7 @@ def _header(lines: list[str], choose: Choose) -> tuple[int, str, list[str]]:
     """The first row that names the wanted columns: the lines up to its end, separator and names."""
     found, refusals = [], []
     for separator in "\x1f,;\t|":  # a lone column has no separator, so its commas are text
-        rows = csv.reader(lines, delimiter=separator)
+        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         for row in rows:
             names = [_name(cell) for cell in row]
             try:
