@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import rich.box
@@ -31,6 +32,17 @@ def note(text: str) -> None:
     _errors.print(Text(printable(text)), soft_wrap=True)
 
 
+class _TimeLeft(rich.progress.ProgressColumn):
+    """From the pace since the start: recent pace misleads, as training alternates with capture."""
+
+    def render(self, task: rich.progress.Task) -> Text:
+        done = task.completed - task.fields["resumed"]
+        if task.finished or not (task.remaining and task.elapsed and done > 0):
+            return Text()
+        left = timedelta(seconds=round(task.elapsed * task.remaining / done))
+        return Text(f"{left} left", "progress.remaining")
+
+
 @contextmanager
 def progress(what: str, total: float | None, done: float = 0) -> Iterator[Callable[[float], None]]:
     """A bar with the time left; yields the function that advances it. Bars may nest."""
@@ -39,16 +51,15 @@ def progress(what: str, total: float | None, done: float = 0) -> Iterator[Callab
         rich.progress.BarColumn(),
         rich.progress.TaskProgressColumn(),
         rich.progress.TimeElapsedColumn(),
-        rich.progress.TimeRemainingColumn(),
+        _TimeLeft(),
         console=_errors,
         refresh_per_second=2,
-        speed_estimate_period=600,  # training alternates with capture
         redirect_stdout=False,
     )
     nested = bool(_bars)
     _bars.append(_bars[0] if nested else bar)
     bar = _bars[0]
-    task = bar.add_task(what, total=total, completed=int(done))
+    task = bar.add_task(what, total=total, completed=int(done), resumed=done)
     try:
         if not nested:
             bar.start()
