@@ -105,6 +105,12 @@ class RunFolder:
                 "Repeat its settings to continue it, or give --out a new folder."
             )
 
+    def claim_training(self, settings: dict[str, Any]) -> None:
+        has_work = self.checkpoint.exists() or self.dictionaries[0].exists()
+        self.claim("train", settings, has_work=has_work)
+        if not has_work:  # an abandoned start, perhaps with other settings
+            shutil.rmtree(self.cache, ignore_errors=True)
+
     def budget(self) -> Budget:
         dictionary = Dictionary.load(self.path)
         width, n = dictionary.encoder.shape

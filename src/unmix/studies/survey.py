@@ -101,8 +101,7 @@ def _survey(
 def _branch(run: RunFolder, new: RunFolder) -> RunFolder:
     """Copy a run's training, and nothing later, to another folder."""
     with new.writing():
-        has_work = new.checkpoint.exists() or new.dictionaries[0].exists()
-        new.claim("train", run.settings("train"), has_work=has_work)
+        new.claim_training(run.settings("train"))
         if not new.training.exists():
             for file in (*run.tokens.glob("*.*"), *run.dictionaries, run.training):
                 with store.atomic(new.path / file.relative_to(run.path)) as scratch:

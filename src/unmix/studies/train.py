@@ -1,7 +1,6 @@
 """`unmix train`: from a model and text, or saved activations, to a measured dictionary."""
 
 import math
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -92,10 +91,7 @@ class Job:
             "keep_outliers": options.keep_outliers,
         }
         with folder.writing():
-            has_work = folder.checkpoint.exists() or folder.dictionaries[0].exists()
-            folder.claim("train", chosen, has_work=has_work)
-            if not has_work:  # an abandoned start, perhaps with other settings
-                shutil.rmtree(folder.cache, ignore_errors=True)
+            folder.claim_training(chosen)
             if folder.training.exists():
                 note(f"{folder.path} is already trained.")
             else:
@@ -126,11 +122,9 @@ class Job:
         trainer.fit(data.train, folder.checkpoint)
         origin = replace(self.input.origin, cutoff=trainer.frame.cutoff)
         dictionary = replace(trainer.dictionary(sample), recipe=self.options.recipe, origin=origin)
-        dictionaries, reached = (
-            [dictionary, dictionary.random_like(sample, settings.seed)],
-            trainer.position,
-        )
-        del trainer, sample
+        dictionaries = [dictionary, dictionary.random_like(sample, settings.seed)]
+        reached = trainer.position
+        del trainer, sample  # frees the optimiser's memory for measuring
         for one, path in zip(dictionaries, folder.dictionaries, strict=True):
             one.save(path)
 
