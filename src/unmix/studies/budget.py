@@ -26,7 +26,8 @@ class Budget:
     @property
     def heldout(self) -> int:
         """Enough for most latents to fire, since the sort eval draws its queries here."""
-        return min(max(2**15, self.tokens // 32, 16 * self.width, self.spliced), 2**19)
+        per_latent = min(16 * self.width, max(2**16, self.tokens // 4))
+        return min(max(2**15, self.tokens // 32, per_latent, self.spliced), 2**19)
 
     @property
     def spliced(self) -> int:
