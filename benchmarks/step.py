@@ -52,7 +52,7 @@ def encoder_product(width, data):
 def unmix(width, data):
     def build():
         settings = Settings.derive(n=N, width=width, l0=K, tokens=10**7)
-        frame = Frame(data.new_zeros(N), 1.0, None)
+        frame = Frame(None, data.new_zeros(N), 1.0, None)
         return Trainer(TopK(settings, data.flatten(0, 1)), frame).step
 
     return {str(fast_dtype(data.device)).removeprefix("torch."): build}

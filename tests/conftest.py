@@ -85,3 +85,13 @@ def finished(tmp_path_factory, model_folder, text_file, pairs_file):
 @pytest.fixture
 def folder(finished, tmp_path):
     return Path(shutil.copytree(finished.report.parent, tmp_path / "copy"))
+
+
+@pytest.fixture(scope="session")
+def compared(tmp_path_factory, model_folder, text_file, pairs_file):
+    out = tmp_path_factory.mktemp("runs") / "comparison"
+    sweep = {"recipe": ["l1", "topk"], "l0": [4, 8], "width": 128, "tokens": 24_000}
+    scoring = {"judge": tiny.WordJudge(), "pairs": pairs_file, "questions": 60}
+    return unmix.compare(
+        model_folder, text_file, out=out, **SMALL | sweep, coefficient=0.5, **scoring
+    )

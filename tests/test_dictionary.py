@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from unmix import Dictionary, Site, UnmixError
+from unmix.training import baselines
 
 
 def test_codes_keep_the_leading_shape_and_decode_like_dense():
@@ -52,11 +53,22 @@ def test_the_threshold_is_exact_on_its_sample_and_close_elsewhere():
 
 @pytest.mark.parametrize("by_threshold", [False, True])
 def test_the_random_baseline_has_equal_l0_and_beats_the_mean(by_threshold):
-    sample, sae = 3 + torch.randn(2000, tiny.N), tiny.dictionary()
-    twin = (sae.thresholded(sample, 4) if by_threshold else sae).random_like(sample)
+    sample = 3 + torch.randn(2000, tiny.N)
+    twin = baselines.random(sample, sample, 64, 4, seed=0, thresholded=by_threshold)
     codes = twin.encode(sample)
     assert codes.l0().float().mean() == pytest.approx(4, abs=0.01)
     assert 0.3 < (twin.decode(codes) - sample).square().mean() < 0.9
+
+
+def test_pca_and_neurons_known_answers():
+    torch.manual_seed(0)
+    turn = torch.linalg.qr(torch.randn(4, 4))[0]
+    sample = 5 + (torch.randn(5000, 4) * torch.tensor([9, 3, 1, 0.1])) @ turn
+    pca = baselines.pca(sample, 4)
+    assert_close((pca.decoder[::2] @ turn.T).abs(), torch.eye(4), atol=0.03, rtol=0)
+    assert_close(pca.decode(pca.encode(sample)), sample, atol=1e-4, rtol=0)
+    codes = baselines.neurons(sample, 2).encode(torch.tensor([1.0, -4, 3, 2]))
+    assert codes.to_dense().tolist() == [0, 0, 3, 2]
 
 
 def test_fast_encoding_survives_a_large_mean(monkeypatch):

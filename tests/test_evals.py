@@ -34,12 +34,12 @@ class Answers:
 @pytest.fixture
 def heldout(finished, model_folder):
     rows = Corpus.open(finished.report.parent / "tokens").heldout
-    return Captured(Model.load(model_folder, device="cpu"), finished.dictionary.site, rows)
+    return Captured(Model.load(model_folder, device="cpu"), [finished.dictionary.site], rows)
 
 
 def test_fidelity_equals_the_definitions(finished, heldout):
     model, ids = heldout.model, heldout.text.take(list(range(heldout.rows)))[0]
-    h = model.capture(ids, heldout.site)
+    h = model.capture(ids, finished.dictionary.site)
     sae = finished.dictionary
     sae = replace(sae, origin=replace(sae.origin, cutoff=float(h.norm(dim=-1).quantile(0.9))))
     (found,) = measure([sae], heldout, 10**6)
@@ -64,6 +64,8 @@ def test_fidelity_equals_the_definitions(finished, heldout):
     expected = [
         (found.fvu, fvu(usual)),
         (found.fvu_all_tokens, fvu(content)),
+        (found.mse, (h - again)[usual].square().sum(1).mean()),
+        (found.l1, codes[usual].sum(1).mean() / h[usual].var(0, correction=0).mean().sqrt()),
         (found.l0, (codes[usual] > 0).sum() / usual.sum()),
         (found.dead, (codes[usual].sum(0) == 0).float().mean()),
         (found.dense, ((codes[usual] > 0).float().mean(0) > 0.1).float().mean()),
@@ -76,6 +78,8 @@ def test_fidelity_equals_the_definitions(finished, heldout):
     for estimate, value in expected:
         assert estimate.value == pytest.approx(float(value), rel=1e-3, abs=1e-5)
         assert estimate.low <= estimate.value <= estimate.high
+    error, variance = torch.tensor(found.folds).sum(0)
+    assert error / variance == pytest.approx(found.fvu.value, rel=1e-4)
     assert (found.tokens, found.outliers) == (usual.sum(), (content & ~usual).sum())
 
 

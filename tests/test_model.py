@@ -22,7 +22,9 @@ def direction(site="resid_pre.1"):
 
 
 def test_sites_add_up_as_their_names_say(model):
-    pre, post, attn, mlp, hidden, heads = model.capture(TEXTS[0], [f"{kind}.1" for kind in KINDS])
+    pre, post, attn, mlp_in, mlp, hidden, heads = model.capture(
+        TEXTS[0], [f"{kind}.1" for kind in KINDS]
+    )
     assert_close(pre + attn + mlp, post, **CLOSE)
     assert_close(post, model.capture(TEXTS[0], "resid_pre.2"))
     ids = model.tokenize(TEXTS[0]).ids
@@ -31,6 +33,7 @@ def test_sites_add_up_as_their_names_say(model):
     # Each inner site determines the output that follows it.
     for inner, value, outer in (
         ("mlp_hidden.1", hidden, "mlp_out.1"),
+        ("mlp_in.1", mlp_in, "mlp_out.1"),
         ("heads.1", heads, "attn_out.1"),
     ):
         with model.edit(Apply(inner, lambda h, value=value: value[:, :1].expand_as(h))):

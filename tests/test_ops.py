@@ -21,7 +21,7 @@ def dense_top_k(z, k):
 
 @given(
     st.integers(1, 40),
-    st.sampled_from([5, 64, 67, 1024]),
+    st.sampled_from([5, 64, 67, 1024, 1027]),
     st.integers(1, 5),
     st.booleans(),
     st.integers(0, 99),
@@ -45,13 +45,31 @@ def test_sparse_autoencoder_equals_dense(tokens, width, k, by_threshold, seed):
     )
 
 
+@pytest.mark.parametrize("guess", [0, 1, 7, 100])
+@pytest.mark.parametrize("k", [3, 60])
+def test_batch_top_k_is_exact_whatever_the_guess(k, guess):
+    x, weight, bias, _ = problem(20, 64, 0)
+    z = (x @ weight.T + bias).detach()
+    expected = dense_top_k(z.view(1, -1), k * 20).view_as(z)
+    assert_close(ops.batch_top_k(x, weight, bias, k, guess).to_dense(), expected)
+
+
+def test_ranked_equals_topk_on_negative_products():
+    queries, keys = torch.rand(9, 4), -torch.rand(1001, 4)
+    assert_close(ops.ranked(queries, keys, 5), tuple((queries @ keys.T).topk(5)))
+
+
 def test_gradients_accumulate_in_place_across_chunks(monkeypatch):
     monkeypatch.setattr(ops, "chunk_bytes", lambda _: 1000)
     x, encoder, bias, decoder = inputs = problem(1100, 50, 0)
-    once = torch.autograd.grad((dense_top_k(x @ encoder.T + bias, 3) @ decoder).sin().sum(), inputs)
+    once = torch.autograd.grad(
+        (dense_top_k(x @ encoder.T + bias, 3) @ decoder).sin().sum()
+        + decoder.norm(dim=1).sin().sum(),
+        inputs,
+    )
     for _ in range(3):
         codes = ops.attach(ops.top_k(x, encoder, bias, 3), x, encoder, bias)
-        ops.decode(codes, decoder).sin().sum().backward()
+        (ops.decode(codes, decoder).sin().sum() + ops.norms(decoder).sin().sum()).backward()
     assert_close([t.grad for t in inputs], [3 * grad for grad in once])
 
 

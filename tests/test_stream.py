@@ -102,7 +102,7 @@ def rows(tmp_path, monkeypatch):
 
 
 def test_blocks_cover_every_row_once(rows):
-    captured = Captured(tiny.model(), SITE, rows)
+    captured = Captured(tiny.model(), [SITE], rows)
     members = [row for block in range(len(captured)) for row in captured.members(block)]
     assert sorted(members) == list(range(rows.count)) != members
 
@@ -111,7 +111,7 @@ def test_the_cache_keeps_to_its_budget_and_changes_no_result(rows, tmp_path, exa
     model, folder = tiny.model(), tmp_path / "cache"
 
     def everything(cache, model=model):
-        return torch.cat([block.h for block in Captured(model, SITE, rows, cache=cache)])
+        return torch.cat([block.at[SITE] for block in Captured(model, [SITE], rows, cache=cache)])
 
     first = everything(Cache(folder, 60_000))
     files = sorted(folder.iterdir())
@@ -123,12 +123,21 @@ def test_the_cache_keeps_to_its_budget_and_changes_no_result(rows, tmp_path, exa
     assert not torch.allclose(first[0], everything(Cache(folder, 0), tiny.model(seed=1))[0])
 
 
+def batches(source, site, size, step=0):
+    frames = stream.Calibration(source, 10**6, keep_outliers=False).frames
+    dealer = stream.Stream(source, list(frames.values()))
+    while True:
+        for x, _ in dealer.batches(site, site, size, 0, step):
+            step += 1
+            yield x
+
+
 def test_a_batch_is_a_function_of_its_step(rows):
-    captured = Captured(tiny.model(), SITE, rows)
-    frame, sample = stream.calibrate(captured, 10**6, keep_outliers=False)
-    whole = list(islice(stream.batches(captured, frame, 128, seed=0), 50))
+    captured = Captured(tiny.model(), [SITE], rows)
+    sample = stream.Calibration(captured, 10**6, keep_outliers=False).sample(SITE, SITE)[0]
+    whole = list(islice(batches(captured, SITE, 128), 50))
     for start in (4, 6, 37):
-        assert torch.equal(next(stream.batches(captured, frame, 128, 0, start)), whole[start])
+        assert torch.equal(next(batches(captured, SITE, 128, start)), whole[start])
     epoch = torch.cat(whole[: -(-captured.tokens // 128)])
     assert len(epoch) == len(sample) == (ids(rows) != 0).sum()
     assert epoch.mean(0).abs().max() < 1e-3 and epoch.square().mean() == pytest.approx(1, rel=0.01)
@@ -139,7 +148,9 @@ def test_a_batch_is_a_function_of_its_step(rows):
 def test_stored_activations_split_without_loss(tmp_path, shape, suffix):
     h, path = torch.randn(shape), tmp_path / f"h.{suffix}"
     np.save(path, h.numpy()) if suffix == "npy" else save_file({"h": h}, path)
-    parts = [b.h[b.content] for part in ("train", "heldout") for b in Stored(path, part, CPU)]
+    parts = [
+        b.at[None][b.content] for part in ("train", "heldout") for b in Stored(path, part, CPU)
+    ]
     assert torch.equal(torch.cat(parts).sort(0).values, h.view(-1, 4).sort(0).values)
 
 
@@ -148,6 +159,6 @@ def test_outliers_never_reach_training(tmp_path):
     h[::100] *= 100
     np.save(tmp_path / "h.npy", h.numpy())
     stored = Stored(tmp_path / "h.npy", "all", CPU)
-    frame, sample = stream.calibrate(stored, 4000, keep_outliers=False)
-    assert len(sample) == len(next(stream.batches(stored, frame, 5000, 0))) == 3960
-    assert stream.calibrate(stored, 4000, keep_outliers=True)[0].cutoff is None
+    sample = stream.Calibration(stored, 4000, keep_outliers=False).sample(None, None)[0]
+    assert len(sample) == len(next(batches(stored, None, 5000))) == 3960
+    assert stream.Calibration(stored, 4000, keep_outliers=True).frames[None].cutoff is None

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import unmix
 from unmix.inputs.arrays import Stored
-from unmix.inputs.stream import calibrate
+from unmix.inputs.stream import Calibration
 from unmix.training import engine
 from unmix.training.adam import Adam
 from unmix.training.engine import Trainer
@@ -28,18 +28,25 @@ def planted(tmp_path_factory):
     return path, truth
 
 
-def trainer(path, recipe=TopK, **changes):
+def trainer(path, recipe=TopK, checkpoint=None, **changes):
     stored = Stored(path, "all", torch.device("cpu"))
-    frame, sample = calibrate(stored, 4000, keep_outliers=False)
+    calibration = Calibration(stored, 4000, keep_outliers=False)
+    frame = calibration.frames[None]
+    x = frame(calibration.sample(None, None)[0])
     settings = replace(Settings.derive(n=32, width=64, l0=3, tokens=20_000), **changes)
-    return Trainer(recipe(settings, frame(sample)), frame), stored, sample
+    return Trainer(recipe(settings, x, x), frame, frame, checkpoint), stored
+
+
+def fit(one, stored):
+    assert list(engine.fit([one], stored)) == [(one, None)]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_planted_features_are_recovered(planted, tmp_path, recipe):
     path, truth = planted
+    l0 = 4 if recipe in ("l1", "tanh", "gated") else 3  # a ReLU also lets interference through
     found = unmix.train(
-        activations=path, out=tmp_path, recipe=recipe, width=96, l0=3, tokens="300k"
+        activations=path, out=tmp_path, recipe=recipe, width=96, l0=l0, tokens="300k"
     )
 
     def recovered(dictionary):
@@ -48,29 +55,10 @@ def test_planted_features_are_recovered(planted, tmp_path, recipe):
     assert recovered(found.dictionary) > 0.9
     assert recovered(unmix.Dictionary.load(tmp_path / "baseline.safetensors")) == 0
     assert found.fvu < 0.25 and found.heldout_baseline.fvu.value > 0.5
-    assert found.l0 == pytest.approx(3, rel=0.1)
-    assert (found.dictionary.k is None) == (recipe == "topk-fixed")
+    assert found.l0 == pytest.approx(l0, rel=0.1) and not found.missed_l0
+    assert (found.dictionary.k is None) == (recipe != "topk")
     assert any("repeats it" in note for note in found.notes)
     assert_close(found.dictionary.decoder.norm(dim=1), torch.ones(96))
-
-
-def test_topk_with_auxk_matches_the_formulas(planted, exact):
-    recipe = trainer(planted[0], auxk=True)[0].recipe
-    recipe.decoder_bias.data += 0.3  # which AuxK must leave out
-    x, dead = torch.randn(50, 32), torch.arange(64) % 2 == 0
-
-    def decode_largest(z, k):
-        top = z.topk(k)
-        return torch.zeros_like(z).scatter(1, top.indices, top.values.relu()) @ recipe.decoder
-
-    z = x @ recipe.encoder.T + recipe.encoder_bias
-    error = x - decode_largest(z, 3) - recipe.decoder_bias
-    missed = error.detach() - decode_largest(z.where(dead, -torch.inf), 16)
-    variance = (error - error.mean(0)).detach().square().sum()
-    expected = error.square().mean() + missed.square().sum() / variance / 32
-    loss, weights = recipe(x, dead).loss, list(recipe.parameters())
-    assert_close(loss, expected)
-    assert_close(torch.autograd.grad(loss, weights), torch.autograd.grad(expected, weights))
 
 
 def test_chunked_adam_equals_torchs(monkeypatch):
@@ -91,42 +79,66 @@ def test_chunked_adam_equals_torchs(monkeypatch):
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_folding_the_frame_changes_no_reconstruction(planted, exact):
-    one, stored, sample = trainer(planted[0])
-    one.fit(stored)
-    inside = one.recipe(one.frame(sample), one.dead).reconstruction
-    sae = one.dictionary(sample)
-    outside = one.frame(sae.decode(sae.encode(sample)))
-    assert (inside - outside).norm(dim=1).quantile(0.99) < 1e-3  # a near tie may flip
-
-
 def test_silent_latents_count_as_dead(planted):
-    one, stored, _ = trainer(planted[0])
+    one, stored = trainer(planted[0])
     one.recipe.encoder_bias.data[:16] = -1000
-    one.fit(stored)
+    fit(one, stored)
     assert one.dead[:16].all() and one.position.curve[0].dead == 0
     assert 0.25 <= one.position.curve[-1].dead < 0.5
 
 
-def test_a_resumed_run_is_bit_exact(planted, tmp_path, monkeypatch):
-    whole, stored, _ = trainer(planted[0], auxk=True)
-    whole.fit(stored)
+@pytest.mark.parametrize("name", ["topk", "jumprelu", "gated", "matryoshka"])
+def test_a_resumed_run_is_bit_exact(planted, tmp_path, monkeypatch, name):
+    whole, stored = trainer(planted[0], RECIPES[name], auxk=True)
+    fit(whole, stored)
 
-    class Stop(TopK):
-        def forward(self, x, dead):
+    class Stop(RECIPES[name]):
+        def forward(self, x, y):
             if first.position.step == 57:
                 raise KeyboardInterrupt
-            return super().forward(x, dead)
+            return super().forward(x, y)
 
     monkeypatch.setattr(engine, "CHECKPOINT_SECONDS", 0)
-    first, second = (trainer(planted[0], recipe, auxk=True)[0] for recipe in (Stop, TopK))
+    first = trainer(planted[0], Stop, tmp_path / "checkpoint", auxk=True)[0]
     with pytest.raises(KeyboardInterrupt):
-        first.fit(stored, tmp_path / "checkpoint")
-    second.load(tmp_path / "checkpoint")
+        fit(first, stored)
+    second = trainer(planted[0], RECIPES[name], tmp_path / "checkpoint", auxk=True)[0]
     assert 0 < second.position.step <= 57
-    second.fit(stored, tmp_path / "checkpoint")
+    fit(second, stored)
     assert_close(second.recipe.state_dict(), whole.recipe.state_dict(), atol=0, rtol=0)
     assert second.position == whole.position
+
+
+@pytest.mark.parametrize("recipe", ["l1", "tanh", "gated", "jumprelu", "jumprelu-paper"])
+def test_l0_falls_as_a_fixed_coefficient_rises(planted, tmp_path, recipe):
+    options = {"activations": planted[0], "recipe": recipe, "width": 96, "tokens": "50k"}
+    weak, strong = (unmix.train(out=tmp_path / str(c), coefficient=c, **options) for c in (0.03, 1))
+    assert weak.l0 > 1.1 * strong.l0 and strong.coefficient == 1 and not strong.missed_l0
+
+
+def test_a_run_that_misses_its_l0_says_so(planted, tmp_path):
+    class Deaf(RECIPES["l1"]):
+        coefficient = 1e-4
+
+    found = unmix.train(activations=planted[0], out=tmp_path, recipe=Deaf, l0=2, tokens="30k")
+    assert found.missed_l0 and "MISSED its L0" in str(found) and found.recipe == "Deaf"
+    assert "missed its target L0" in unmix.report(tmp_path).read_text("utf-8")
+
+
+def test_a_diverging_run_keeps_its_last_good_checkpoint(planted, tmp_path, monkeypatch):
+    class Fragile(TopK):
+        def after_step(self, step, l0):
+            if step == 100:
+                self.decoder[0] = torch.nan
+
+    monkeypatch.setattr(engine, "CHECKPOINT_SECONDS", 0)
+    with pytest.raises(
+        unmix.UnmixError, match=r"diverged at step 10\d.*from step [1-9].*last-good"
+    ):
+        unmix.train(activations=planted[0], out=tmp_path, recipe=Fragile, l0=3, tokens="30k")
+    assert unmix.Dictionary.load(tmp_path / "last-good.safetensors").decoder.isfinite().all()
+    with pytest.raises(unmix.UnmixError, match="Try a --rate below 1000"):
+        unmix.train(activations=planted[0], out=tmp_path.with_name("fast"), recipe="l1", rate=1e3)
 
 
 @pytest.mark.parametrize("tokens", [1000, 400_000, 400_000_000])

@@ -16,14 +16,17 @@ _EXPORTS = {
     "core.stats": ["Estimate"],
     "inputs.model": ["Model"],
     "inputs.sources": ["Texts"],
+    "studies.compare": ["compare"],
     "studies.demo": ["demo"],
     "studies.evaluate": ["evaluate"],
     "studies.features": ["features"],
     "studies.report": ["report"],
     "studies.run": ["run"],
     "studies.survey": ["survey"],
-    "studies.train": ["train"],
+    "studies.train": ["train", "train_many"],
     "surveys.survey": ["Survey"],
+    "training.penalty": ["PenaltyRecipe"],
+    "training.recipe": ["Outcome", "Recipe"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_MODULES)
@@ -42,6 +45,7 @@ if TYPE_CHECKING:
     from unmix.core.stats import Estimate as Estimate
     from unmix.inputs.model import Model as Model
     from unmix.inputs.sources import Texts as Texts
+    from unmix.studies.compare import compare as compare
     from unmix.studies.demo import demo as demo
     from unmix.studies.evaluate import evaluate as evaluate
     from unmix.studies.features import features as features
@@ -49,7 +53,11 @@ if TYPE_CHECKING:
     from unmix.studies.run import run as run
     from unmix.studies.survey import survey as survey
     from unmix.studies.train import train as train
+    from unmix.studies.train import train_many as train_many
     from unmix.surveys.survey import Survey as Survey
+    from unmix.training.penalty import PenaltyRecipe as PenaltyRecipe
+    from unmix.training.recipe import Outcome as Outcome
+    from unmix.training.recipe import Recipe as Recipe
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,7 @@ from cyclopts import Parameter
 
 import unmix
 from unmix.core.errors import UnmixError, printable
-from unmix.studies.options import EvalOptions, TrainOptions
+from unmix.studies.options import DataOptions, EvalOptions, SweepOptions, TrainOptions
 
 app = cyclopts.App(
     name="unmix",
@@ -35,7 +35,9 @@ TEXT = Parameter(
 )
 Train = Annotated[TrainOptions, Flat]
 Eval = Annotated[EvalOptions, Flat]
-TRAIN, EVAL = TrainOptions(), EvalOptions()
+Data = Annotated[DataOptions, Flat]
+Sweep = Annotated[SweepOptions, Flat]
+TRAIN, EVAL, DATA, SWEEP = TrainOptions(), EvalOptions(), DataOptions(), SweepOptions()
 
 
 @app.command(sort_key=0)
@@ -54,13 +56,14 @@ def run(
     text: Annotated[list[str], TEXT],
     out: Out,
     training: Train = TRAIN,
+    data: Data = DATA,
     scoring: Eval = EVAL,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Train, survey, evaluate and report."""
-    options = vars(training) | vars(scoring)
+    options = vars(training) | vars(data) | vars(scoring)
     _print(unmix.run(model, text, out=out, seed=seed, device=device, **options), as_json)
 
 
@@ -75,17 +78,14 @@ def train(
         Path | None, Parameter(help="A .npy or .safetensors file, in place of a model and text.")
     ] = None,
     training: Train = TRAIN,
+    data: Data = DATA,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Train one dictionary and measure it on held-out text."""
-    options: dict[str, Any] = vars(training) | {
-        "activations": activations,
-        "seed": seed,
-        "device": device,
-    }
-    _print(unmix.train(model, text, out=out, **options), as_json)
+    options = vars(training) | vars(data) | {"activations": activations}
+    _print(unmix.train(model, text, out=out, seed=seed, device=device, **options), as_json)
 
 
 @app.command(sort_key=3)
@@ -158,6 +158,25 @@ def features(
     """Show which latents fire on a text, and where."""
     found = unmix.features(folder, text, contrast=contrast, top=top, model=model, device=device)
     _print(found, as_json)
+
+
+@app.command(sort_key=7)
+def compare(
+    model: Annotated[str, MODEL],
+    /,
+    *,
+    text: Annotated[list[str], TEXT],
+    out: Out,
+    sweep: Sweep = SWEEP,
+    data: Data = DATA,
+    scoring: Eval = EVAL,
+    seed: Seed = 0,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Compare recipes at equal L0, with baselines and sanity checks of the scores."""
+    options = vars(sweep) | vars(data) | vars(scoring)
+    _print(unmix.compare(model, text, out=out, seed=seed, device=device, **options), as_json)
 
 
 def _print(result: Any, as_json: bool) -> None:

@@ -58,6 +58,18 @@ class Codes:
     def with_values(self, values: Tensor) -> "Codes":
         return replace(self, values=values)
 
+    def each(self, per_latent: Tensor) -> Tensor:
+        """For each entry, its latent's number in `per_latent` [width]."""
+        return per_latent.gather(0, self.latents)
+
+    def only(self, keep: Tensor) -> "Codes":
+        """The entries that the mask `keep` marks."""
+        kept = keep.nonzero()[:, 0]
+        tokens, latents, values = (
+            t.gather(0, kept) for t in (self.tokens, self.latents, self.values)
+        )
+        return Codes(Pattern(tokens, latents, self.shape), values)
+
     def to_dense(self) -> Tensor:
         flat = self.values.new_zeros(math.prod(self.shape[:-1]), self.shape[-1])
         return flat.index_put((self.tokens, self.latents), self.values).view(self.shape)

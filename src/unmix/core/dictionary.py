@@ -1,7 +1,9 @@
 """The one class that every recipe, and every baseline, becomes."""
 
+import hashlib
 import operator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -27,12 +29,18 @@ class ModelId:
     dtype: str
     fingerprint: str
 
+    @property
+    def short(self) -> str:
+        """For reports, which get shared: a model's folder goes by its last name only."""
+        return self.name if self.revision else Path(self.name).name
+
 
 @dataclass(frozen=True)
 class Origin:
     """The activations that a dictionary is meant for.
 
-    Tokens whose norm exceeds `cutoff` are outliers: never trained on, scored or replaced.
+    A transcoder reads `site` and predicts another `output_site`. Tokens whose norm exceeds `cutoff`
+    at the one, or `output_cutoff` at the other, are outliers: never trained on, scored or replaced.
     """
 
     model: ModelId | None = None
@@ -41,10 +49,23 @@ class Origin:
     context: int | None = None
     bos: bool = True
     cutoff: float | None = None
+    output_cutoff: float | None = None
 
-    def usual(self, h: Tensor) -> Tensor:
-        """Which tokens of h [..., n] are not outliers."""
-        return h.norm(dim=-1) <= (self.cutoff or torch.inf)
+    @property
+    def transcodes(self) -> bool:
+        return self.output_site not in (None, self.site)
+
+    @property
+    def target(self) -> Site | None:
+        """The site that the decoder writes to."""
+        return self.output_site or self.site
+
+    def usual(self, h: Tensor, output: Tensor | None = None) -> Tensor:
+        """Which tokens of h [..., n] are not outliers, there or in a transcoder's `output`."""
+        usual = h.norm(dim=-1) <= (self.cutoff or torch.inf)
+        if output is not None and self.output_cutoff:
+            usual &= output.norm(dim=-1) <= self.output_cutoff
+        return usual
 
 
 @dataclass(frozen=True)
@@ -60,7 +81,7 @@ class Dictionary:
 
     The codes are the positive entries among each token's `k` largest z, or else the entries above
     their latent's `threshold`. Both matrices are [width, n]. Scale and centring are folded in, so
-    h is the model's raw activation.
+    h is the model's raw activation. A transcoder decodes to its output site's activation instead.
     """
 
     encoder: Tensor
@@ -133,7 +154,7 @@ class Dictionary:
             raise IndexError(f"There is no latent {i}: they run from 0 to {self.width - 1}.")
         origin = self.origin
         return Direction(
-            origin.output_site or origin.site,
+            origin.target,
             self.encoder[[i]],
             self.decoder[[i]],
             self.encoder_bias[[i]],
@@ -141,10 +162,18 @@ class Dictionary:
             origin.model.name if origin.model else None,
         )
 
+    @cached_property
+    def digest(self) -> str:
+        """Equal for dictionaries that are the same, so that work on one can serve for both."""
+        hashed = hashlib.sha256(repr((self.k, self.origin)).encode())
+        for tensor in self._tensors().values():
+            hashed.update(tensor.detach().cpu().contiguous().numpy().data)
+        return hashed.hexdigest()
+
     def neighbours(self, count: int) -> tuple[Tensor, Tensor]:
         """Each latent's closest others by decoder cosine; see `ranked` for the two tensors."""
         unit = F.normalize(self.decoder, dim=1)
-        cosines, latents = ranked(unit, unit, min(count + 1, self.width))
+        cosines, latents = ops.ranked(unit, unit, min(count + 1, self.width))
         itself = latents == torch.arange(self.width)[:, None]
         others = itself.int().argsort(dim=1, stable=True)[:, :-1]
         return cosines.gather(1, others), latents.gather(1, others)
@@ -164,30 +193,17 @@ class Dictionary:
         ordered = F.pad(pool, (0, wanted + 1)).topk(wanted + 1).values
         return replace(self, k=None, threshold=ordered[-2:].mean().repeat(self.width))
 
-    @torch.no_grad()
-    def random_like(self, sample: Tensor, seed: int = 0) -> "Dictionary":
-        """The baseline: random tied directions, with this width, rule and L0 on `sample`.
-
-        It is centred on the sample and given the one decoder scale that fits it best.
-        """
-        noise = torch.randn(self.encoder.shape, generator=torch.Generator().manual_seed(~seed))
-        directions, mean = F.normalize(noise, dim=1).to(sample), sample.mean(0)
-        sample = sample[:8192]
-        twin = Dictionary(
-            directions,
-            -directions @ mean,
-            directions,
-            mean,
-            self.k or 1,
-            None,
-            "random",
-            self.origin,
+    def with_unit_decoder(self) -> "Dictionary":
+        """The same reconstructions from decoder rows of length 1. For thresholds, not for k."""
+        assert self.threshold is not None
+        lengths = self.decoder.norm(dim=1)
+        return replace(
+            self,
+            encoder=self.encoder * lengths[:, None],
+            encoder_bias=self.encoder_bias * lengths,
+            threshold=self.threshold * lengths,
+            decoder=F.normalize(self.decoder, dim=1),
         )
-        if self.k is None:
-            twin = twin.thresholded(sample, len(self.encode(sample).values) / len(sample))
-        guess = twin.decode(twin.encode(sample)) - mean
-        fit = (guess * (sample - mean)).sum() / guess.square().sum().clamp(min=1e-30)
-        return replace(twin, decoder=directions * fit)
 
     def to(self, device: str | torch.device) -> "Dictionary":
         moved = {name: tensor.to(device) for name, tensor in self._tensors().items()}
@@ -217,13 +233,3 @@ class Dictionary:
 def _file(path: str | Path) -> Path:
     path = Path(path).expanduser()
     return path if path.suffix == ".safetensors" else path / FILE
-
-
-def ranked(queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """For each query, its largest dot products with the keys and those keys' numbers, best first.
-
-    Both are [queries, count], on the CPU.
-    """
-    best = [(part @ keys.T).topk(count) for part in queries.split(max(64, 2**22 // len(keys)))]
-    values, indices = (torch.cat(part).cpu() for part in zip(*best, strict=True))
-    return values, indices

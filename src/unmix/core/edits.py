@@ -1,7 +1,7 @@
 """Changes to activations, as values. `with model.edit(...)` applies them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -22,6 +22,14 @@ class Edit:
     def __call__(self, h: Tensor, content: Tensor) -> Tensor:
         """New activations for float32 h [text, position, n]; `content` is False at BOS."""
         raise NotImplementedError
+
+    @property
+    def reads(self) -> Site | None:
+        """An earlier site whose activations the edit needs too. They arrive through `given`."""
+        return None
+
+    def given(self, source: Tensor) -> "Edit":
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,18 +79,30 @@ class Ablate(_Along):
 
 @dataclass(frozen=True, eq=False)
 class Splice(Edit):
-    """Replace activations by their reconstruction. BOS passes through, and by default outliers."""
+    """Replace activations by their reconstruction, or by a transcoder's prediction.
+
+    BOS passes through, and by default so do outliers.
+    """
 
     dictionary: Dictionary
     outliers: bool = False
+    source: Tensor | None = field(default=None, repr=False)
 
     @property
     def where(self) -> Site:
-        return self.dictionary.site
+        return self.dictionary.origin.output_site or self.dictionary.site
+
+    @property
+    def reads(self) -> Site | None:
+        return self.dictionary.site if self.dictionary.origin.transcodes else None
+
+    def given(self, source: Tensor) -> "Splice":
+        return replace(self, source=source)
 
     def __call__(self, h: Tensor, content: Tensor) -> Tensor:
-        replaced = content if self.outliers else content & self.dictionary.origin.usual(h)
-        again = self.dictionary.decode(self.dictionary.encode(h)).to(h)
+        x = h if self.source is None else self.source
+        replaced = content if self.outliers else content & self.dictionary.origin.usual(x, h)
+        again = self.dictionary.decode(self.dictionary.encode(x)).to(h)
         return torch.where(replaced[..., None], again, h)
 
 

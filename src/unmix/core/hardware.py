@@ -1,14 +1,19 @@
 """Everything that depends on the machine: the device, the precision, and whether a job fits."""
 
+import math
 import os
 import shutil
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import torch
 from torch import Tensor
 
 from unmix.core.errors import UnmixError, first_line
+
+T = TypeVar("T")
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 _ONEDNN = (
@@ -65,6 +70,20 @@ def free_memory(device: torch.device) -> int:
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
     return psutil.virtual_memory().available
+
+
+def waves(
+    items: Iterable[T], size: Callable[[T], float], device: torch.device, most: float = math.inf
+) -> Iterator[list[T]]:
+    """Groups of items whose sizes, in bytes, fit in half of the free memory and in `most`."""
+    wave, room = list[T](), min(most, free_memory(device) / 2)
+    for item in items:
+        if wave and sum(map(size, [*wave, item])) > room:
+            yield wave
+            wave = []
+        wave.append(item)
+    if wave:
+        yield wave
 
 
 def free_disk(path: Path) -> int:

@@ -1,11 +1,13 @@
 """Sparse products: one dense product a step, where a dense autoencoder spends five or six.
 
-`top_k` and `above` compute z = x Wᵀ + b without gradients and keep a few entries. `attach` makes
-those entries differentiable and `decode` sums their decoder rows. Every other product, forward
-and backward, touches the selected entries only. Weights are [latents, n]; x is [tokens, n].
+`top_k`, `above` and `batch_top_k` compute z = x Wᵀ + b without gradients and keep a few entries.
+`attach` makes those entries differentiable and `decode` sums their decoder rows. Every other
+product, forward and backward, touches the selected entries only, unless there are so many that a
+dense product is quicker. Weights are [latents, n]; x is [tokens, n].
 Selection computes in the precision of the W it is given, and returns values in that of x.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +18,7 @@ from torch import Tensor
 from unmix.core.codes import Codes, Pattern
 from unmix.core.hardware import chunk_bytes, linear
 
+CROWDED = 0.15  # the share of entries selected at which dense products win
 _SAME_SIZE_INT = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -24,8 +27,7 @@ def top_k(x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Codes:
     """The positive entries among each token's k largest z."""
     values, latents = [], []
     for z in _products(x, weight, bias):
-        # Positive floats sort as their bits do, and integers compare several times faster.
-        latents.append(_largest(z.view(_SAME_SIZE_INT[z.element_size()]), k))
+        latents.append(_largest(_bits(z), k))
         values.append(z.gather(1, latents[-1]))
     value, latent = torch.cat(values).flatten().to(x.dtype), torch.cat(latents).flatten()
     kept = (value > 0).nonzero()[:, 0]
@@ -34,15 +36,48 @@ def top_k(x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Codes:
 
 
 @torch.no_grad()
-def above(x: Tensor, weight: Tensor, bias: Tensor, threshold: Tensor) -> Codes:
-    """The entries of z that exceed their latent's threshold."""
-    parts, start = [], 0
-    for z in _products(x, weight, bias):
-        tokens, latents = (z > threshold).nonzero(as_tuple=True)
-        parts.append((tokens + start, latents, z[tokens, latents].to(x.dtype)))
-        start += len(z)
-    tokens, latents, values = (torch.cat(part) for part in zip(*parts, strict=True))
-    return Codes(Pattern(tokens, latents, (len(x), len(weight))), values)
+def above(x: Tensor, weight: Tensor, bias: Tensor, threshold: Tensor | float = 0.0) -> Codes:
+    """The entries of z that exceed the threshold: one number, or one for each latent."""
+    threshold = torch.as_tensor(threshold).to(bias).expand_as(bias)
+    places, margins, start = [], [], 0
+    for margin in _products(x, weight, bias - threshold):
+        found = _true(_bits(margin).clamp_(min=0).bool().flatten())
+        places.append(found + start)
+        margins.append(margin.flatten().index_select(0, found))
+        start += margin.numel()
+    place = torch.cat(places)
+    pattern = Pattern(place // len(weight), place % len(weight), (len(x), len(weight)))
+    excess = Codes(pattern, torch.cat(margins).to(x.dtype))
+    return excess.with_values(excess.values + excess.each(threshold))
+
+
+@torch.no_grad()
+def batch_top_k(x: Tensor, weight: Tensor, bias: Tensor, k: int, guess: float = 0.0) -> Codes:
+    """The positive entries among the k · tokens largest z of the whole batch.
+
+    A `guess` a little under the smallest of them saves time. A wrong one only costs time.
+    """
+    for floor in (guess, guess / 2, 0.0):
+        found = above(x, weight, bias, floor)
+        if len(found.values) >= k * len(x) or not floor:
+            break
+    largest = found.values.topk(min(k * len(x), len(found.values)), sorted=False).indices
+    return found.only(torch.zeros_like(found.values, dtype=torch.bool).index_fill_(0, largest, 1))
+
+
+@torch.no_grad()
+def ranked(queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """For each query, its largest dot products with the keys and those keys' numbers, best first.
+
+    Both are [queries, count], on the CPU.
+    """
+    values, indices = [], []
+    for z in _products(queries, keys.contiguous(), keys.new_zeros(len(keys))):
+        columns = _largest(z, count)
+        best, order = z.gather(1, columns).sort(descending=True)
+        values.append(best)
+        indices.append(columns.gather(1, order))
+    return torch.cat(values).cpu(), torch.cat(indices).cpu()
 
 
 def attach(selected: Codes, x: Tensor, weight: Tensor, bias: Tensor) -> Codes:
@@ -52,7 +87,33 @@ def attach(selected: Codes, x: Tensor, weight: Tensor, bias: Tensor) -> Codes:
 
 def decode(codes: Codes, weight: Tensor) -> Tensor:
     """codes.to_dense() @ weight, as [tokens, n]."""
+    if _crowded(codes.pattern):
+        return codes.to_dense().flatten(0, -2) @ weight
     return _Decode.apply(codes.values, weight, codes.pattern)
+
+
+def norms(weight: Tensor) -> Tensor:
+    """weight.norm(dim=1), with a gradient that takes one pass over the weights."""
+    return _Norms.apply(weight)
+
+
+def _crowded(p: Pattern) -> bool:
+    return len(p.latents) > CROWDED * math.prod(p.shape)
+
+
+def _bits(z: Tensor) -> Tensor:
+    """Positive floats sort as their bits do, and integers compare several times faster."""
+    return z.view(_SAME_SIZE_INT[z.element_size()])
+
+
+def _true(mask: Tensor) -> Tensor:
+    """Where a flat mask is true. Looking at eight entries at a time is ten times as fast."""
+    if len(mask) % 8:
+        return mask.nonzero()[:, 0]
+    words = mask.view(torch.int64)
+    busy = words.nonzero()[:, 0]
+    within = words.index_select(0, busy).view(torch.bool).nonzero()[:, 0]
+    return busy.index_select(0, within >> 3) << 3 | within & 7
 
 
 def _products(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
@@ -67,12 +128,15 @@ def _largest(z: Tensor, k: int, fold: int = 4) -> Tensor:
     Fold the row into groups. The k largest entries lie in the k groups with the largest maxima.
     """
     rows, width = z.shape
-    if width % fold or width < 3 * fold * k:
+    if width < 3 * fold * k:
         return z.topk(k, sorted=False).indices
     stride = width // fold
-    groups = _largest(z.view(rows, fold, stride).amax(1), k)
-    members = torch.arange(0, width, stride, device=z.device)[:, None]
+    groups = _largest(z[:, : fold * stride].unflatten(1, (fold, stride)).amax(1), k)
+    members = torch.arange(0, fold * stride, stride, device=z.device)[:, None]
     columns = (groups[:, None] + members).flatten(1)
+    if width % fold:
+        rest = torch.arange(fold * stride, width, device=z.device)
+        columns = torch.cat([columns, rest.expand(rows, -1)], 1)
     return columns.gather(1, z.gather(1, columns).topk(k, sorted=False).indices)
 
 
@@ -89,6 +153,8 @@ def _weight_gradient(weight: Tensor, p: Pattern, values: Tensor, table: Tensor) 
     If the weight already holds a gradient, add to it in place and return None, as autograd would
     next: paging in a fresh gradient each step costs several times more than computing it.
     """
+    if _crowded(p):
+        return Codes(p, values).to_dense().flatten(0, -2).T @ table
     order, starts, tokens = p.by_latent
     values, table = values.index_select(0, order), table.contiguous()
     if not weight.is_leaf or weight.grad is None:
@@ -118,10 +184,7 @@ class _Attach(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             to_weight = _weight_gradient(weight, p, grad, x.detach())
         if ctx.needs_input_grad[2]:
-            order, starts, tokens = p.by_latent
-            to_bias = _bags(x.new_ones(len(x), 1), tokens, starts, grad.index_select(0, order))[
-                :, 0
-            ]
+            to_bias = grad.new_zeros(len(weight)).scatter_add_(0, p.latents, grad)
         return to_x, to_weight, to_bias, None, None
 
 
@@ -147,3 +210,20 @@ class _Decode(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             to_weight = _weight_gradient(weight, p, values.detach(), grad)
         return to_values, to_weight, None
+
+
+class _Norms(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        lengths = weight.norm(dim=1)
+        ctx.save_for_backward(weight, lengths)
+        return lengths
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor | None:
+        weight, lengths = ctx.saved_tensors
+        factors = (grad / lengths.clamp(min=1e-30))[:, None]
+        if not weight.is_leaf or weight.grad is None:
+            return weight * factors
+        weight.grad.addcmul_(weight, factors)  # in place, as in `_weight_gradient`
+        return None

@@ -8,6 +8,7 @@ KINDS = {
     "resid_pre": "hook_resid_pre",
     "resid_post": "hook_resid_post",
     "attn_out": "hook_attn_out",
+    "mlp_in": "mlp.hook_in",
     "mlp_out": "hook_mlp_out",
     "mlp_hidden": "mlp.hook_post",
     "heads": "attn.hook_z",

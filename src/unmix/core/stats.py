@@ -1,6 +1,7 @@
 """Estimates with 95% intervals."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -49,6 +50,16 @@ class Ratio:
         top = np.asarray(top, np.float64)
         return cls(top, np.broadcast_to(bottom, top.shape).astype(np.float64), np.asarray(clusters))
 
+    @classmethod
+    def pooled(cls, ratios: "Sequence[Ratio]", *, paired: bool) -> "Ratio":
+        """All the observations together. Unless `paired`, no two ratios share a cluster."""
+        clusters = [
+            r.clusters if paired else np.char.add(f"{i}:", r.clusters.astype(str))
+            for i, r in enumerate(ratios)
+        ]
+        columns = [r.top for r in ratios], [r.bottom for r in ratios], clusters
+        return cls(*map(np.concatenate, columns))
+
     @property
     def value(self) -> float:
         return float(self.top.sum() / self.bottom.sum())
@@ -56,7 +67,7 @@ class Ratio:
     def estimate(self) -> Estimate:
         """The ratio, with a percentile interval from resampling whole clusters."""
         labels = np.unique(self.clusters)
-        return _interval(self.value, self._resample(labels, 0), len(self.top), len(labels))
+        return _interval(self.value, self.resample(labels, 0), len(self.top), len(labels))
 
     def accuracy(self) -> Estimate:
         """As `estimate`, for a weighted share of successes; never narrower than Wilson's.
@@ -76,16 +87,18 @@ class Ratio:
         ours, theirs = np.unique(self.clusters), np.unique(other.clusters)
         if paired:
             ours = theirs = np.union1d(ours, theirs)
-        draws = self._resample(ours, 0) - other._resample(theirs, 0 if paired else 1)
+        draws = self.resample(ours, 0) - other.resample(theirs, 0 if paired else 1)
         n, clusters = min(len(self.top), len(other.top)), min(len(ours), len(theirs))
         return _interval(self.value - other.value, draws, n, clusters)
 
-    def _resample(self, labels: np.ndarray, seed: int) -> np.ndarray:
+    def resample(self, labels: np.ndarray, seed: int) -> np.ndarray:
+        """The ratio in bootstrap draws of the sorted cluster `labels`; equal seeds draw alike."""
         index, n = np.searchsorted(labels, self.clusters), len(labels)
         sums = np.stack([np.bincount(index, part, n) for part in (self.top, self.bottom)])
         random = np.random.default_rng(seed)
-        top, bottom = np.transpose(
-            [sums.take(random.integers(n, size=n), 1).sum(1) for _ in range(RESAMPLES)]
+        parts = np.array_split(range(RESAMPLES), 1 + n * RESAMPLES // 2**18)
+        top, bottom = np.hstack(
+            [sums.take(random.integers(n, size=(len(part), n)), 1).sum(2) for part in parts]
         )
         return np.divide(top, bottom, out=np.full(RESAMPLES, np.nan), where=bottom != 0)
 

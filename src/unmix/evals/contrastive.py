@@ -41,14 +41,14 @@ def contrastive_trials(
 ) -> list[tuple[list[Trial], int]]:
     """For each dictionary: up to `count` trials spread evenly over the pairs, and how many pairs
     had no latent to ask about."""
-    random = np.random.default_rng([seed, 2])
-    pairs = [pairs[i] for i in random.permutation(len(pairs))[:count]]
+    pairs = [pairs[i] for i in np.random.default_rng([seed, 2]).permutation(len(pairs))[:count]]
+    draws = [np.random.default_rng([seed, 4]) for _ in dictionaries]
     found: list[list[list[tuple[Pair, int, int, float]]]] = [[] for _ in dictionaries]
     for start in range(0, len(pairs), 16):
         batch = pairs[start : start + 16]
         texts = [text for pair in batch for text in (pair.positive, pair.negative)]
         peaks = peak_activations(model, dictionaries, texts)
-        for by_pair, peak, known in zip(found, peaks, features, strict=True):
+        for by_pair, peak, known, random in zip(found, peaks, features, draws, strict=True):
             for pair, both in zip(batch, peak.view(len(batch), 2, -1), strict=True):
                 differs = ((both > 0).sum(0) == 1) & torch.from_numpy(known.common)
                 latents = random.permutation(differs.nonzero()[:, 0].numpy()).tolist()

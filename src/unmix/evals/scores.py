@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from unmix.core.display import Result, Table, cell
 from unmix.core.stats import Estimate, Ratio, share
 from unmix.evals.trial import SHOWN, Trial
@@ -29,6 +31,11 @@ class Task:
 
     def answered(self) -> list[tuple[Trial, Verdict]]:
         return [(t, v) for t, v in zip(self.trials, self.verdicts, strict=True) if v.choice]
+
+    def about(self, latents: np.ndarray) -> "Task":
+        """The trials whose first latent is in the mask."""
+        kept = [i for i, trial in enumerate(self.trials) if latents[trial.latents[0]]]
+        return Task([self.trials[i] for i in kept], [self.verdicts[i] for i in kept], 0)
 
     def ratio(self, weighted: bool) -> Ratio | None:
         answered = self.answered()
@@ -56,7 +63,10 @@ Scores = dict[str, Estimate | None]  # None where nothing could be asked
 
 @dataclass(frozen=True, repr=False)
 class Evaluation(Result):
-    """`gain` is `scores` minus `baseline`, the random dictionary at equal L0."""
+    """`gain` is `scores` minus `baseline`, the random dictionary at equal L0.
+
+    `dense_tasks` holds the questions on which a dense latent fired, if those were asked for.
+    """
 
     judge: str
     judge_description: str
@@ -71,6 +81,10 @@ class Evaluation(Result):
     baseline_controls: dict[str, Controls]
     tasks: dict[str, Task]
     baseline_tasks: dict[str, Task]
+    dense_tasks: dict[str, Task]
+
+    def ratio(self, score: str) -> Ratio | None:
+        return self.tasks[SCORES[score][0]].ratio(score == "contrastive_weighted")
 
     @property
     def unanswered(self) -> int:

@@ -19,14 +19,18 @@ class Sort:
         self.starts = np.searchsorted(heldout.latents.numpy(), np.arange(width + 1))
         self.askable: np.ndarray = features.common & (np.diff(self.starts) > 0)
 
-    def trials(self, count: int, seed: int, *, nearest: bool) -> tuple[list[Trial], int]:
+    def trials(
+        self, count: int, seed: int, *, nearest: bool = False, only: np.ndarray | None = None
+    ) -> tuple[list[Trial], int]:
         """Up to `count` trials on distinct pairs, and how many pairs had no fair query.
 
-        A coin picks which of the pair supplies the query; the right answer alternates.
+        A coin picks which of the pair supplies the query; the right answer alternates. With the
+        mask `only`, the query is always from one of those latents, and its partner from all.
         """
         latents = np.flatnonzero(self.askable)
         # Both kinds of pair start from the same latents, so a judge reads their examples once.
         order = np.random.default_rng(seed).permutation(latents).tolist()
+        order = order if only is None else [latent for latent in order if only[latent]]
         random = np.random.default_rng([seed, nearest])
         trials: list[Trial] = []
         asked, skipped = set(), 0
@@ -42,7 +46,8 @@ class Sort:
             if second is None:
                 skipped += 1
                 continue
-            firing, silent = random.permutation([first, second]).tolist()
+            both = [first, second]
+            firing, silent = random.permutation(both).tolist() if only is None else both
             if (firing, silent) in asked:
                 continue
             asked.add((firing, silent))

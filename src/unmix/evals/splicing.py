@@ -31,7 +31,8 @@ def spliced_losses(
     dictionaries: Sequence[Dictionary], heldout: Captured, mean: Tensor, tokens: int
 ) -> list[Loss]:
     """On the first `tokens` held-out tokens. Ablating the site means setting it to `mean`."""
-    model, site = heldout.model, heldout.site
+    model, origin = heldout.model, dictionaries[0].origin
+    reads, site = dictionaries[0].site, Splice(dictionaries[0]).where
     members = heldout.first(tokens)
     size = max(
         1,
@@ -43,8 +44,8 @@ def spliced_losses(
     common, each = Columns(), [Columns() for _ in dictionaries]
     for batch in track(batches, "Splicing", len(batches)):
         ids, documents = heldout.text.take(batch)
-        passes = _Passes(model, site, ids)
-        usual = dictionaries[0].origin.usual(passes.h) | ~passes.content
+        passes = _Passes(model, [reads, site], ids)
+        usual = origin.usual(*passes.captured) | ~passes.content
         keep = (usual & passes.content)[..., None]
         ablated, _ = passes.under(Apply(site, lambda h, keep=keep: mean.where(keep, h)))  # type: ignore[misc]
         common.add(
@@ -74,15 +75,16 @@ def spliced_losses(
 
 
 class _Passes:
-    """Forward passes on some rows, which share the work of the blocks before the site."""
+    """Forward passes on some rows, which share the work of the blocks before the sites."""
 
-    def __init__(self, model: Model, site: Site, ids: Tensor) -> None:
+    def __init__(self, model: Model, sites: list[Site], ids: Tensor) -> None:
         self.model, self.tokens, self.resume = model, model.tokenize(ids), None
-        if site.layer is None:
-            self.h = model.capture(ids, site)
+        layer = sites[0].layer
+        if layer is None or sites[-1].layer is None:
+            self.captured = model.capture(ids, sites)
         else:
-            self.h, start = model.capture(ids, [site, Site("resid_pre", site.layer)])
-            self.resume = site.layer, start
+            *self.captured, start = model.capture(ids, [*sites, Site("resid_pre", layer)])
+            self.resume = layer, start
         self.content = self.tokens.content
         self.scored = self.content[:, :-1] & self.content[:, 1:]  # neither from BOS nor of BOS
         self.log_p, self.clean = self._predict()

@@ -1,8 +1,9 @@
 """Activations in fixed blocks, and their cache on disk."""
 
+import copy
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,9 +22,12 @@ BLOCK = 4096  # tokens
 
 @dataclass(frozen=True)
 class Block:
-    """h is float32 [row, position, n]; the rest are [row, position]. BOS is not `content`."""
+    """`at` each site, float32 [row, position, n]; the rest are [row, position].
 
-    h: Tensor
+    BOS is not `content`. Activations from a file have the site None.
+    """
+
+    at: dict[Site | None, Tensor]
     content: Tensor
     ids: Tensor
     documents: Tensor
@@ -34,8 +38,6 @@ class Activations:
 
     Block i is always the same rows, so any block can be made again without those before it.
     """
-
-    width: int
 
     def __init__(self, rows: int, length: int, limit: int | None = None) -> None:
         self.length, self._rows = length, rows
@@ -73,6 +75,10 @@ class Activations:
     def block(self, index: int) -> Block:
         raise NotImplementedError
 
+    def only(self, sites: Iterable[Site | None]) -> "Activations":
+        """The same tokens at just these sites."""
+        return self
+
 
 @dataclass(frozen=True)
 class Cache:
@@ -83,7 +89,7 @@ class Cache:
 
 
 class Captured(Activations):
-    """A model's activations at a site.
+    """A model's activations at some sites, from one forward pass.
 
     With a `cache`, they are computed in the fast precision and rounded to 16 bits, stored or not,
     so that no result depends on the disk budget. Without one they are exact float32.
@@ -92,50 +98,68 @@ class Captured(Activations):
     def __init__(
         self,
         model: Model,
-        site: Site,
+        sites: Iterable[Site | None],
         text: Rows,
         limit: int | None = None,
         cache: Cache | None = None,
     ) -> None:
         super().__init__(text.count, text.context, limit)
-        self.model, self.site, self.text, self.cache = model, site, text, cache
-        self.width = model.width(site)
+        self.model, self.text, self.cache = model, text, cache
+        self.widths = {site: model.width(site) for site in dict.fromkeys(sites) if site}
         if model.edited:
             raise UnmixError(
                 "A run records its model unedited. Leave the `model.edit` block first."
             )
-        self._made_by = repr((model.id.fingerprint, site, fast_dtype(model.device))).encode()
+        self._made_by = model.id.fingerprint, fast_dtype(model.device)
+
+    def only(self, sites: Iterable[Site | None]) -> "Captured":
+        fewer = copy.copy(self)
+        fewer.widths = {site: self.widths[site] for site in sites if site}
+        return fewer
 
     def documents(self, tokens: int) -> int:
         return len(self.text.take(self.first(tokens))[1].unique()) if self.rows else 0
 
     def block(self, index: int) -> Block:
         ids, documents = self.text.take(self.members(index))
-        h = self._cached(index, ids, self.cache) if self.cache else self._capture(ids)
-        return Block(h, self.model.tokenizer.wrap(ids).content.to(h.device), ids, documents)
+        sites = list(self.widths)
+        found = self._cached(index, ids, self.cache) if self.cache else self._capture(ids, sites)
+        content = self.model.tokenizer.wrap(ids).content.to(self.model.device)
+        return Block(dict(zip(sites, found, strict=True)), content, ids, documents)
 
-    def _capture(self, ids: Tensor) -> Tensor:
+    def _capture(self, ids: Tensor, sites: Sequence[Site]) -> list[Tensor]:
         rows = max(1, 1024 // self.length) if self.model.device.type == "cpu" else len(ids)
         fast = self.cache is not None
-        h = torch.cat([self.model.capture(part, self.site, fast=fast) for part in ids.split(rows)])
-        if not h.sum().isfinite():
-            raise UnmixError(
-                f"{self.model.name} gives NaN or infinite activations at {self.site}.\n"
-                "Check its weights; if it is in float16, load it in float32 or bfloat16."
-            )
-        return h
+        parts = [self.model.capture(part, list(sites), fast=fast) for part in ids.split(rows)]
+        found = [torch.cat(column) for column in zip(*parts, strict=True)]
+        for site, h in zip(sites, found, strict=True):
+            if not h.sum().isfinite():
+                raise UnmixError(
+                    f"{self.model.name} gives NaN or infinite activations at {site}.\n"
+                    "Check its weights; if it is in float16, load it in float32 or bfloat16."
+                )
+        return found
 
-    def _cached(self, index: int, ids: Tensor, cache: Cache) -> Tensor:
-        device = self.model.device
-        key = hashlib.sha256(self._made_by + ids.numpy().tobytes()).hexdigest()[:24]
-        path = cache.folder / f"{key}.safetensors"
-        try:
-            packed = {k: t.to(device) for k, t in store.load_tensors(path, dict)[0].items()}
-        except UnmixError:  # not there, or cut short by a power failure
-            packed = _pack(self._capture(ids))
-            if (index + 1) * self._per_block * self.length * (2 * self.width + 8) <= cache.budget:
-                store.save_tensors(path, packed, {}, durable=False)
-        return packed["values"].float().mul_(packed["scale"]).add_(packed["centre"])
+    def _cached(self, index: int, ids: Tensor, cache: Cache) -> list[Tensor]:
+        packed, missing = {}, {}
+        for site in self.widths:
+            key = hashlib.sha256(repr((self._made_by, site)).encode() + ids.numpy().tobytes())
+            path = cache.folder / f"{key.hexdigest()[:24]}.safetensors"
+            try:
+                stored = store.load_tensors(path, dict)[0]
+                packed[site] = {name: t.to(self.model.device) for name, t in stored.items()}
+            except UnmixError:  # not there, or cut short by a power failure
+                missing[site] = path
+        size = self._per_block * self.length * sum(2 * n + 8 for n in self.widths.values())
+        captured = self._capture(ids, list(missing)) if missing else []
+        for (site, path), h in zip(missing.items(), captured, strict=True):
+            packed[site] = _pack(h)
+            if (index + 1) * size <= cache.budget:
+                store.save_tensors(path, packed[site], {}, durable=False)
+        return [
+            parts["values"].float().mul_(parts["scale"]).add_(parts["centre"])
+            for parts in map(packed.__getitem__, self.widths)
+        ]
 
 
 def _pack(h: Tensor) -> dict[str, Tensor]:

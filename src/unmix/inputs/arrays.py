@@ -53,7 +53,7 @@ class Stored(Activations):
         if not h.sum().isfinite():
             raise UnmixError(f"{self.path} holds NaN or infinite values. Remove those rows.")
         documents = torch.tensor(runs)[:, None].expand(content.shape)
-        return Block(h.to(self.device), content.to(self.device), documents, documents)
+        return Block({None: h.to(self.device)}, content.to(self.device), documents, documents)
 
     def _open(self) -> Any:
         """Mapped, not read."""

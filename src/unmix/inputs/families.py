@@ -20,6 +20,7 @@ class Family:
             "resid_pre": ("", True),
             "resid_post": ("", False),
             "attn_out": (self.attn_out, False),
+            "mlp_in": ("mlp", True),
             "mlp_out": (self.mlp_out, False),
             "mlp_hidden": (self.mlp_projection, True),
             "heads": (self.attn_projection, True),

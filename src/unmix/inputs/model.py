@@ -92,6 +92,18 @@ class Model:
         """The size n of one token's activation at a site."""
         return self.capture(torch.full((1, 2), self.tokenizer.marker), site).shape[-1]
 
+    def feeds(self, site: Site, later: Site) -> bool:
+        """Whether the forward pass reaches `site` before `later`."""
+        reached: list[Tensor] = []
+
+        def note(h: Tensor) -> Tensor:
+            reached.append(h)
+            return h
+
+        with hooked(self.sites.find(site)[1], note):
+            self.width(later)
+        return bool(reached)
+
     def tokenize(self, texts: Inputs, *, for_generation: bool = False) -> Tokens:
         """Tokens padded on the right; for generation, on the left and with a chat's reply begun."""
         tokens = self.tokenizer.batch(texts, for_generation)
@@ -201,8 +213,18 @@ class Model:
             ids = current
             return current
 
-        def change(edit: Edit, site: Site, fired: set[bool], h: Tensor) -> Tensor:
+        sources: dict[int, Tensor] = {}
+
+        def read(number: int, site: Site, h: Tensor) -> Tensor:
+            sources[number] = _by_token(h, ids, site)
+            return h
+
+        def change(number: int, site: Site, fired: set[bool], h: Tensor) -> Tensor:
             fired.add(True)
+            if (edit := edits[number]).reads:
+                if number not in sources:
+                    raise UnmixError(f"The edit at {site} needs {edit.reads}, which has not run.")
+                edit = edit.given(sources.pop(number))
             before = _by_token(h, ids, site)
             with torch.autocast(h.device.type, enabled=False):
                 after = edit(before, ids != self.tokenizer.marker)
@@ -212,9 +234,12 @@ class Model:
 
         with ExitStack() as stack:
             stack.enter_context(hooked(Point(self.module.get_input_embeddings(), True), see))
-            for edit in edits:
+            for number, edit in enumerate(edits):
+                if edit.reads:
+                    site, point = self.sites.find(edit.reads)
+                    stack.enter_context(hooked(point, partial(read, number, site)))
                 (site, point), fired = self.sites.find(edit.where), set[bool]()
-                stack.enter_context(hooked(point, partial(change, edit, site, fired)))
+                stack.enter_context(hooked(point, partial(change, number, site, fired)))
                 self._edits.append((site, fired))
                 stack.callback(self._edits.pop)
             yield
@@ -226,7 +251,7 @@ class Model:
         Later blocks are ignored, and so is the scale. None if the route is not known.
         """
         family = self.sites.family
-        if not (family and self.causal) or site.layer is None:
+        if not (family and self.causal) or site.layer is None or site.name == "mlp_in":
             return None
         route = [self.module.base_model.get_submodule(family.final_norm)]
         if site.name in ("heads", "mlp_hidden"):

@@ -1,5 +1,6 @@
 """Loading a `transformers` model by name, with no remote code and no arbitrary pickle."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,20 +45,35 @@ def load(
     return module.to(device), tokenizer, revision
 
 
+def save_untrained(module: Any, tokenizer: Any, folder: Path, seed: int) -> None:
+    """Save a model of the same architecture with fresh random weights."""
+    with _quiet(), torch.random.fork_rng():
+        torch.manual_seed(~seed)
+        type(module)(copy.deepcopy(module.config)).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
-    """Keep `transformers` quiet unless it is slow, and say what went wrong in our own words."""
+    try:
+        with _quiet():
+            yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UnmixError(
+            f"Cannot load the model '{name}': {first_line(error)}\n"
+            "Give a Hugging Face name, such as distilbert/distilgpt2, or a model's folder."
+        ) from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep `transformers` quiet unless it is slow."""
     logging = transformers.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"delay": 2}))
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
-        raise UnmixError(
-            f"Cannot load the model '{name}': {first_line(error)}\n"
-            "Give a Hugging Face name, such as distilbert/distilgpt2, or a model's folder."
-        ) from error
     finally:
         logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(hook)

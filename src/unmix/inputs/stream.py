@@ -1,26 +1,28 @@
 """Blocks of activations as shuffled, normalised training batches."""
 
-import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unmix.core.dictionary import Origin
 from unmix.core.display import track
 from unmix.core.errors import UnmixError
+from unmix.core.site import Site
 from unmix.inputs.activations import Activations
 
 OUTLIER = 5  # times the median norm
 GROUP = 32  # blocks shuffled together
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Frame:
     """Training sees x = (h − mean) · scale, for which E‖x‖² = n, and no h longer than `cutoff`."""
 
+    site: Site | None
     mean: Tensor
     scale: float
     cutoff: float | None
@@ -28,53 +30,98 @@ class Frame:
     def __call__(self, h: Tensor) -> Tensor:
         return (h - self.mean).mul_(self.scale)
 
+    def usual(self, h: Tensor) -> Tensor:
+        return h.norm(dim=1) <= (self.cutoff or math.inf)
 
-def calibrate(activations: Activations, tokens: int, keep_outliers: bool) -> tuple[Frame, Tensor]:
-    """Fix the frame on the first `tokens`. Also returns those tokens, raw, outliers left out."""
-    count = min(len(activations), math.ceil(tokens * len(activations) / activations.tokens))
-    blocks = map(activations.block, track(range(count), "Calibrating", count))
-    h = torch.cat([block.h[block.content] for block in blocks])
+
+class Calibration:
+    """The first tokens at each site, raw, and the frames that they fix."""
+
+    def __init__(self, activations: Activations, tokens: int, keep_outliers: bool) -> None:
+        count = min(len(activations), math.ceil(tokens * len(activations) / activations.tokens))
+        blocks = [activations.block(i) for i in track(range(count), "Calibrating", count)]
+        self._raw = {s: torch.cat([b.at[s][b.content] for b in blocks]) for s in blocks[0].at}
+        self.frames = {site: _frame(site, h, keep_outliers) for site, h in self._raw.items()}
+
+    def bound(self, origin: Origin) -> Origin:
+        """The origin with its outlier cutoffs."""
+        reads, writes = self.frames[origin.site], self.frames[origin.target]
+        return replace(
+            origin, cutoff=reads.cutoff, output_cutoff=writes.cutoff if origin.transcodes else None
+        )
+
+    def sample(self, site: Site | None, target: Site | None) -> tuple[Tensor, Tensor]:
+        """Inputs and targets [tokens, n], without the tokens that are outliers in either."""
+        h, output = self._raw[site], self._raw[target]
+        usual = self.frames[site].usual(h) & self.frames[target].usual(output)
+        h = h[usual]
+        return h, h if site == target else output[usual]
+
+
+def _frame(site: Site | None, h: Tensor, keep_outliers: bool) -> Frame:
     norms = h.norm(dim=1)
     cutoff = None if keep_outliers else OUTLIER * float(norms.median()) or None
     h = h[norms <= (cutoff or math.inf)]
     spread = float(h.var(0).mean().sqrt())
     if not spread > 1e-6 * float(h.abs().mean()):
         raise UnmixError("The activations are the same on every token: there is nothing to learn.")
-    return Frame(h.mean(0), 1 / spread, cutoff), h
+    return Frame(site, h.mean(0), 1 / spread, cutoff)
 
 
-def batches(
-    activations: Activations, frame: Frame, size: int, seed: int, start: int = 0
-) -> Iterator[Tensor]:
-    """Float32 batches [about `size`, n], without end, beginning at step `start`.
+class Stream:
+    """Holds one group of blocks at a time, for any number of dictionaries to draw batches from.
 
-    Shuffling is within groups of blocks, seeded by `seed` and the group, and BOS and outliers
-    leave a batch only after it is dealt. So a batch is a function of its step alone.
+    Turn t is group t, and the groups repeat without end. Shuffling is within a group, seeded by the
+    seed and the turn, and BOS and outliers leave a batch only after it is dealt. So a batch is a
+    function of its step alone, whatever else is being trained.
     """
-    groups = [range(len(activations))[i : i + GROUP] for i in range(0, len(activations), GROUP)]
-    sizes = [sum(len(activations.members(i)) for i in g) * activations.length for g in groups]
-    x = frame.mean.new_empty(sizes[0], activations.width, dtype=torch.float16)
-    keep = x.new_empty(sizes[0], dtype=torch.bool)
-    loaded = None
-    for turn, (group, tokens) in enumerate(itertools.cycle(zip(groups, sizes, strict=True))):
-        count = math.ceil(tokens / size)
-        if start >= count:
-            start -= count
-            continue
-        if group != loaded:
-            _load(activations, group, frame, x, keep)
-            loaded = group
+
+    def __init__(self, activations: Activations, frames: Sequence[Frame]) -> None:
+        self.frames = {frame.site: frame for frame in frames}
+        self.activations = activations = activations.only(self.frames)
+        blocks = range(len(activations))
+        self._groups = [blocks[i : i + GROUP] for i in range(0, len(blocks), GROUP)]
+        self._sizes = [
+            sum(len(activations.members(i)) for i in group) * activations.length
+            for group in self._groups
+        ]
+        size = self._sizes[0]
+        self._x = {
+            site: frame.mean.new_empty(size, len(frame.mean), dtype=torch.float16)
+            for site, frame in self.frames.items()
+        }
+        self._keep = {site: x.new_empty(size, dtype=torch.bool) for site, x in self._x.items()}
+        self._loaded: range | None = None
+
+    def locate(self, step: int, size: int) -> tuple[int, int]:
+        """The turn that a step falls in, and its place among that turn's batches."""
+        counts = np.ceil(np.divide(self._sizes, size)).astype(np.int64)
+        passes, step = divmod(step, int(counts.sum()))
+        group = int(counts.cumsum().searchsorted(step, "right"))
+        return passes * len(counts) + group, step - int(counts[:group].sum())
+
+    def batches(
+        self, site: Site | None, target: Site | None, size: int, seed: int, step: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Float32 inputs and targets [about `size`, n], from `step` to the end of its turn."""
+        turn, start = self.locate(step, size)
+        group, tokens = self._groups[turn % len(self._sizes)], self._sizes[turn % len(self._sizes)]
+        if group != self._loaded:
+            self._load(group)
+        keep = self._keep[site] & self._keep[target]
         order = torch.from_numpy(np.random.default_rng([seed, turn]).permutation(tokens))
-        for rows in order.to(x.device).tensor_split(count)[start:]:
-            yield x.index_select(0, rows[keep[rows]]).float()
-        start = 0
+        for dealt in order.to(keep.device).tensor_split(math.ceil(tokens / size))[start:]:
+            rows = dealt[keep[dealt]]
+            x = self._x[site].index_select(0, rows).float()
+            yield x, x if site == target else self._x[target].index_select(0, rows).float()
 
-
-def _load(activations: Activations, group: range, frame: Frame, x: Tensor, keep: Tensor) -> None:
-    filled = 0
-    for index in track(group, "  capturing", len(group)):
-        block = activations.block(index)
-        h = block.h.flatten(0, 1)
-        span = slice(filled, filled := filled + len(h))
-        keep[span] = block.content.flatten() & (h.norm(dim=1) <= (frame.cutoff or math.inf))
-        x[span] = frame(h)
+    def _load(self, group: range) -> None:
+        filled, self._loaded = 0, None
+        for index in track(group, "  capturing", len(group)):
+            block = self.activations.block(index)
+            span = slice(filled, filled := filled + block.content.numel())
+            for site, frame in self.frames.items():
+                h = block.at[site].flatten(0, 1)
+                self._keep[site][span] = block.content.flatten() & frame.usual(h)
+                self._x[site][span] = frame(h)
+        self._loaded = group

@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import wraps
 from typing import ParamSpec
 
@@ -24,6 +25,7 @@ _VARIABLES = {INK: "--ink", FAINT: "--rule", OURS: "--accent", RANDOM: "--random
 _STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "unmix",
+    "pdf.fonttype": 42,
     "font.size": 9,
     "figure.constrained_layout.use": True,
     "axes.spines.top": False,
@@ -38,17 +40,26 @@ _STYLE = {
 }
 
 
+def styled() -> AbstractContextManager[None]:
+    """Draw and save figures inside this."""
+    return matplotlib.rc_context(matplotlib.rcParamsDefault | _STYLE | {"backend": "agg"})  # type: ignore[arg-type]
+
+
+def svg(figure: Figure) -> Markup:
+    file = io.StringIO()
+    figure.savefig(file, format="svg", transparent=True)
+    text = file.getvalue()
+    text = re.sub(r"<metadata>.*?</metadata>", "", text[text.index("<svg") :], flags=re.DOTALL)
+    for colour, variable in _VARIABLES.items():
+        text = text.replace(colour, f"var({variable})")
+    return Markup(text)  # matplotlib escapes the text in it
+
+
 def _inline(draw: Callable[P, Figure]) -> Callable[P, Markup]:
     @wraps(draw)
     def drawn(*args: P.args, **kwargs: P.kwargs) -> Markup:
-        file = io.StringIO()
-        with matplotlib.rc_context(matplotlib.rcParamsDefault | _STYLE | {"backend": "agg"}):  # type: ignore[arg-type]
-            draw(*args, **kwargs).savefig(file, format="svg", transparent=True)
-        svg = file.getvalue()
-        svg = re.sub(r"<metadata>.*?</metadata>", "", svg[svg.index("<svg") :], flags=re.DOTALL)
-        for colour, variable in _VARIABLES.items():
-            svg = svg.replace(colour, f"var({variable})")
-        return Markup(svg)  # figures hold no text of the user's
+        with styled():
+            return svg(draw(*args, **kwargs))
 
     return drawn
 

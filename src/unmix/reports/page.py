@@ -1,7 +1,6 @@
 """The report: one HTML file that opens from disk and asks the network for nothing."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import jinja2
 
@@ -12,7 +11,7 @@ from unmix.reports import browser, figures
 from unmix.reports.results import Surveyed, Training
 from unmix.surveys.survey import Survey
 
-_TEMPLATES = jinja2.Environment(
+TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("unmix.reports", "assets"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
@@ -29,10 +28,8 @@ def render(
     `surveys` is empty, or the dictionary's and the baseline's. The first evaluation leads.
     """
     evaluation = evaluations[0] if evaluations else None
-    model = training.origin.model
-    # Reports get shared, so a model's folder goes by its last name only.
-    name = (model.name if model.revision else Path(model.name).name) if model else training.input
-    return _TEMPLATES.get_template("report.html").generate(
+    name = training.origin.model.short if training.origin.model else training.input
+    return TEMPLATES.get_template("report.html").generate(
         name=name,
         version=unmix.__version__,
         training=training,
@@ -70,17 +67,22 @@ def _settings(name: str, training: Training) -> dict[str, str]:
         "Model": origin.model and name,
         "Revision": origin.model and origin.model.revision and origin.model.revision[:12],
         "Site": origin.site,
+        "Output site": origin.output_site if origin.transcodes else None,
         "Input": training.input,
         "Context": origin.context and f"{origin.context} tokens",
         "Recipe": training.recipe + " with AuxK" * settings.auxk,
         "Latents": f"{settings.width:,}",
-        "Target L0": settings.l0,
-        "Tokens trained on": f"{training.tokens:,}",
-        "Batch": f"{settings.batch:,} tokens",
-        "Steps": f"{settings.steps:,}",
-        "Peak learning rate": settings.rate,
+        "Target L0": None if settings.coefficient else settings.l0,
+        "Coefficient": settings.coefficient,
         "Outliers": f"norm above {origin.cutoff:.4g}" if origin.cutoff else "kept",
-        "Training precision": training.precision,
         "Seed": settings.seed,
     }
+    if training.tokens:
+        found |= {
+            "Tokens trained on": f"{training.tokens:,}",
+            "Batch": f"{settings.batch:,} tokens",
+            "Steps in the schedule": f"{settings.steps:,}",
+            "Peak learning rate": settings.rate,
+            "Training precision": training.precision,
+        }
     return {key: str(value) for key, value in found.items() if value is not None}

@@ -19,7 +19,10 @@ _COLUMNS = ["Measure [95%]", "Dictionary", "Random"]
 
 @dataclass(frozen=True, repr=False)
 class Training(Result):
-    """`tokens` counts those really trained on, without BOS and outliers."""
+    """`tokens` counts those really trained on, without BOS and outliers.
+
+    `coefficient` is the penalty's last weight, fixed or steered. A baseline has no curve.
+    """
 
     origin: Origin
     input: str
@@ -27,6 +30,7 @@ class Training(Result):
     settings: Settings
     precision: str
     tokens: int
+    coefficient: float | None
     heldout: Fidelity
     heldout_baseline: Fidelity
     curve: list[CurvePoint]
@@ -49,8 +53,14 @@ class Training(Result):
     def l0(self) -> float:
         return self.heldout.l0.value
 
+    @property
+    def missed_l0(self) -> bool:
+        return self.settings.misses(self.l0)
+
     def to_dict(self) -> dict[str, Any]:
-        return {"fvu": self.fvu, "l0": self.l0, **super().to_dict()}
+        found = {"fvu": self.fvu, "l0": self.l0, "missed_l0": self.missed_l0, **super().to_dict()}
+        del found["heldout"]["folds"], found["heldout_baseline"]["folds"]
+        return found
 
     def tables(self) -> list[Table]:
         ours, both = self.heldout, (self.heldout, self.heldout_baseline)
@@ -80,6 +90,11 @@ class Training(Result):
             rows.append(row("FVU, with outliers", "fvu_all_tokens"))
             if ours.loss:
                 rows.append(row("Increase, with outliers", "increase_all_tokens", "", losses))
+        if self.coefficient is not None:
+            how = "fixed at" if self.settings.coefficient else "steered, and ended at"
+            notes.append(f"The penalty's coefficient was {how} {self.coefficient:.3g}.")
+        if self.missed_l0:
+            notes.append(f"MISSED its L0: {self.l0:.1f} is over 10% from {self.settings.l0}.")
         if ours.fvu.value > 1:
             notes.append("FVU is above 1: this dictionary does worse than predicting the mean.")
         return [Table("Reconstruction", _COLUMNS, rows, notes + self.notes)]

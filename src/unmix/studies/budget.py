@@ -14,10 +14,13 @@ from unmix.surveys.tally import BYTES_PER_LATENT
 
 @dataclass(frozen=True)
 class Budget:
+    """Where several dictionaries train together, the sizes are the largest among them."""
+
     n: int
     width: int
     tokens: int
     context: int = 0
+    dictionaries: int = 1
 
     @property
     def calibration(self) -> int:
@@ -38,15 +41,26 @@ class Budget:
     def survey(self) -> int:
         return max(2**20, 1000 * self.width)
 
-    def check_training(self, device: torch.device, out: Path, characters: float) -> None:
-        weights = 2 * self.width * self.n * 4
+    def check_training(
+        self,
+        device: torch.device,
+        out: Path,
+        characters: float,
+        weights: list[int],
+        widths: list[int],
+    ) -> None:
+        """`weights` has each dictionary's bytes, and `widths` each site's n."""
         # Weights, gradients, two Adam moments and a copy; samples; the shuffle; whitening.
-        memory = 5 * weights + (4 * 4 * self.calibration + 2 * GROUP * BLOCK + 16 * self.n) * self.n
+        memory = 5 * max(weights) + 16 * self.n**2
+        memory += (4 * 4 * self.calibration + 2 * GROUP * BLOCK) * sum(widths)
         require_memory(memory + 2**13 * self.width, device, "Training", "Lower --width.")
-        # Two checkpoints while one replaces the other, two dictionaries, the tokens and shuffle.
+        # Each one's checkpoint and two dictionaries, a checkpoint being replaced, the tokens.
         text = min(2 * CHARACTERS * self.tokens, characters) + 8 * min(self.tokens, characters / 3)
         require_disk(
-            8 * weights + text, out, "Training", "Lower --width or --tokens, or move --out."
+            5 * sum(weights) + 3 * max(weights) + text,
+            out,
+            "Training",
+            "Lower --width or --tokens, or move --out.",
         )
 
     def check_splicing(self, device: torch.device, vocabulary: int) -> None:
@@ -56,4 +70,4 @@ class Budget:
     def check_survey(self, out: Path) -> None:
         memory = 2 * self.width * BYTES_PER_LATENT
         require_memory(memory, torch.device("cpu"), "The survey", "Use a narrower dictionary.")
-        require_disk(memory / 4, out, "The survey", "Free some space.")
+        require_disk(self.dictionaries * memory / 4, out, "The survey", "Free some space.")

@@ -22,6 +22,8 @@ from unmix.inputs.sources import RUN_RECORD
 from unmix.studies.budget import Budget
 from unmix.surveys.survey import FILE as SURVEY
 
+MEMBERS = "dictionaries"
+
 Device = str | torch.device | None
 
 
@@ -32,15 +34,23 @@ class Record:
 
 
 class RunFolder:
+    """Dictionaries trained together are run folders inside one `home`, whose tokens they share."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = path = Path(path).expanduser()
-        self.record = path / RUN_RECORD
-        self.tokens, self.survey_tokens = path / "tokens", path / "survey-tokens"
-        self.cache, self.checkpoint = path / "cache", path / "checkpoint.safetensors"
+        self.record, parent = path / RUN_RECORD, path.resolve().parent
+        inside = parent.name == MEMBERS and (parent.parent / RUN_RECORD).exists()
+        self.home: RunFolder = RunFolder(parent.parent) if inside else self
+        self.tokens, self.cache = self.home.path / "tokens", self.home.path / "cache"
+        self.survey_tokens, self.design = path / "survey-tokens", path / "comparison.json"
+        self.checkpoint, self.reached = path / "checkpoint.safetensors", path / "reached.json"
         self.dictionaries = path / DICTIONARY, path / "baseline.safetensors"
         self.surveys = path / SURVEY, path / "baseline-survey.safetensors"
         self.training, self.evals = path / "training.json", path / "evals"
         self.report = path / "report.html"
+
+    def member(self, name: str) -> "RunFolder":
+        return RunFolder(self.path / MEMBERS / name)
 
     def check_writable(self) -> None:
         """Steps overwrite and delete their own files, so they never move in with other files."""
@@ -53,6 +63,8 @@ class RunFolder:
     def require(self, file: Path, command: str) -> None:
         if not self.record.exists():
             raise UnmixError(f"{self.path} is not a run folder. `unmix run` makes one.")
+        if (self.path / MEMBERS).exists() and "recipe" not in self.settings("train"):
+            raise UnmixError(f"{self.path} holds many runs. Name one in {self.path / MEMBERS}.")
         if not file.exists():
             raise UnmixError(f"{self.path} has no {file.name} yet. Run `unmix {command}` first.")
 
@@ -69,7 +81,7 @@ class RunFolder:
         self.check_writable()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(self.path / ".lock", blocking=False):
+            with filelock.FileLock(self.path / ".lock", blocking=False, is_singleton=True):
                 if not self.record.exists():
                     store.save_json(self.record, Record())
                 for scratch in self.path.glob("*tokens/.shuffle-*"):
@@ -89,6 +101,8 @@ class RunFolder:
         """Record a step's settings. If it has work to lose, they must be the ones it had."""
         record, settings = store.load_json(self.record, Record), store.plain(settings)
         if not has_work:
+            if record.settings.get(step) == settings and step == "eval":
+                return  # a report is out of date only if it is older than the record
             record.settings[step] = settings
             libraries = {name: version(name) for name in ("torch", "transformers", "numpy")}
             record.libraries[step] = {"unmix": unmix.__version__, **libraries}
@@ -97,8 +111,8 @@ class RunFolder:
         before = record.settings.get(step, {})
         if changes := [
             f"other {key}" if key in ("model", "text", "heldout") else f"{key} {old}, not {new}"
-            for key, new in settings.items()
-            if (old := before.get(key)) != new
+            for key in {**settings, **before}
+            if (old := before.get(key)) != (new := settings.get(key))
         ]:
             raise UnmixError(
                 f"{self.path} holds a `{step}` made with {'; '.join(changes)}.\n"
@@ -106,15 +120,14 @@ class RunFolder:
             )
 
     def claim_training(self, settings: dict[str, Any]) -> None:
-        has_work = self.checkpoint.exists() or self.dictionaries[0].exists()
-        self.claim("train", settings, has_work=has_work)
-        if not has_work:  # an abandoned start, perhaps with other settings
+        kept = self.checkpoint, self.dictionaries[0], *self.path.glob(f"{MEMBERS}/*/*.safetensors")
+        self.claim("train", settings, has_work=(has_work := any(map(Path.exists, kept))))
+        if not has_work and self.home is self:  # an abandoned start, perhaps with other settings
             shutil.rmtree(self.cache, ignore_errors=True)
 
     def budget(self) -> Budget:
-        dictionary = Dictionary.load(self.path)
-        width, n = dictionary.encoder.shape
-        return Budget(n, width, self.settings("train")["tokens"], dictionary.origin.context or 0)
+        shared, n = self.home.settings("train"), Dictionary.load(self.path).encoder.shape[1]
+        return Budget(n, shared["width"], shared["tokens"], shared.get("context", 0))
 
     def surveyed_corpus(self) -> Corpus:
         """The survey's text. Its held-out part supplies the sort eval's queries."""

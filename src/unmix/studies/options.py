@@ -1,9 +1,12 @@
 """The options of each step, stated once for Python and the command line. Imports no torch."""
 
+import math
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 from unmix.core.errors import UnmixError
 
@@ -11,6 +14,8 @@ MAX_WIDTH = 2**22
 MAX_TOKENS = 10**12
 MAX_SEED = 2**31 - 1
 MAX_QUESTIONS = 10**6
+MAX_DICTIONARIES = 2000
+SKIPS = ("sanity", "baselines", "untrained", "scores")
 
 
 def count(value: int | float | str, name: str, most: int, least: int = 1) -> int:
@@ -26,58 +31,150 @@ def count(value: int | float | str, name: str, most: int, least: int = 1) -> int
     return int(number)
 
 
+def positive(value: float | None, name: str) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise UnmixError(f"--{name} must be a number above 0, not {value}.")
+
+
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions:
-    """How to train.
+class DataOptions:
+    """How to read the input.
 
     Parameters
     ----------
-    site
-        Where to read, such as resid_pre.3, mlp_out.5 or a module path. Default: the input of the
-        middle block.
-    recipe
-        topk or topk-fixed.
-    width
-        Number of latents. Default: the power of two from 4 to 8 times the site's width.
-    l0
-        Latents active on a token.
-    tokens
-        Training budget, such as 400k or 2M. The text repeats if it is shorter.
     context
         Tokens that the model sees at once. Default: 128.
     heldout
         Text, or a file of activations, to measure on. Default: 5% of the input, set aside.
     column
         The column that holds the text. Default: text, messages or input_ids.
-    auxk
-        Add the AuxK loss, which revives dead latents.
     keep_outliers
         Also train on tokens whose norm is over 5 times the median.
     cache_gb
         Most disk to use for activations that a later pass or the survey needs.
     """
 
-    site: str | None = None
-    recipe: str = "topk"
-    width: int | str | None = None
-    l0: int = 32
-    tokens: int | str = "1M"
     context: int | None = None
     heldout: list[str] | None = None
     column: str | None = None
-    auxk: bool = False
     keep_outliers: bool = False
     cache_gb: float = 4.0
 
     def __post_init__(self) -> None:
-        l0 = count(self.l0, "l0", MAX_WIDTH)
-        count(self.tokens, "tokens", MAX_TOKENS, 1000)
-        if self.width is not None:
-            check_l0(l0, count(self.width, "width", MAX_WIDTH, 2))
         if self.context is not None:
             count(self.context, "context", 2**15, 8)
         if not self.cache_gb >= 0:
             raise UnmixError(f"--cache-gb must be 0 or more, not {self.cache_gb}.")
+
+    @classmethod
+    def take(cls, options: dict[str, Any]) -> "DataOptions":
+        """Remove these options from a call's keywords."""
+        return cls(**{f.name: options.pop(f.name) for f in fields(cls) if f.name in options})
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    """What to train.
+
+    Parameters
+    ----------
+    site
+        Where to read, such as resid_pre.3, mlp_out.5 or a module path. Default: the input of the
+        middle block.
+    output_site
+        Train a transcoder, which predicts this later site: mlp_out.3 from mlp_in.3.
+    recipe
+        l1, topk, topk-fixed, gated, tanh, jumprelu, jumprelu-paper, batchtopk or matryoshka; the
+        baselines neurons, pca or random; or your own, as FILE.py:CLASS.
+    width
+        Number of latents. Default: the power of two from 4 to 8 times the site's width.
+    l0
+        Latents active on a token. Default: 32.
+    coefficient
+        Fix the weight of the penalty, in place of steering it to --l0.
+    tokens
+        Training budget, such as 400k or 2M. The text repeats if it is shorter.
+    rate
+        Peak learning rate. Default: derived from the budget and width.
+    auxk
+        Add the AuxK loss, which revives dead latents in the TopK family.
+    snapshots
+        Also keep this many earlier dictionaries, each at a third of the next one's tokens.
+    """
+
+    site: str | None = None
+    output_site: str | None = None
+    recipe: str = "topk"
+    width: int | str | None = None
+    l0: int | None = None
+    coefficient: float | None = None
+    tokens: int | str = "1M"
+    rate: float | None = None
+    auxk: bool = False
+    snapshots: int = 0
+
+    def __post_init__(self) -> None:
+        count(self.tokens, "tokens", MAX_TOKENS, 1000)
+        count(self.snapshots, "snapshots", 20, 0)
+        positive(self.coefficient, "coefficient")
+        positive(self.rate, "rate")
+        width = count(MAX_WIDTH if self.width is None else self.width, "width", MAX_WIDTH, 2)
+        if self.l0 is not None:
+            check_l0(count(self.l0, "l0", MAX_WIDTH), width)
+            if self.coefficient is not None:
+                raise UnmixError("Give --l0 or --coefficient, not both: each one sets the other.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepOptions:
+    """What to compare. Every combination of the values given is trained.
+
+    Parameters
+    ----------
+    recipe
+        Recipes, as for train.
+    l0
+        Latents active on a token.
+    width
+        Numbers of latents. Default: the power of two from 4 to 8 times the site's width.
+    tokens
+        Training budgets.
+    site
+        Where to read. Default: the input of the middle block.
+    output_site
+        Compare transcoders: one later site for each --site.
+    seeds
+        Runs of each combination. Default: one, and two at the middle L0 to show their spread.
+    coefficient
+        The fixed weight of the L1 penalty in the sanity checks.
+    skip
+        Parts to leave out: sanity, baselines, untrained (one of the baselines), scores.
+    """
+
+    recipe: Sequence[str] = ("l1", "topk", "topk-fixed", "gated", "tanh", "jumprelu")
+    l0: Sequence[int] = (16, 32, 64)
+    width: Sequence[str] | None = None
+    tokens: Sequence[str] = ("1M",)
+    site: Sequence[str] | None = None
+    output_site: Sequence[str] | None = None
+    seeds: int | None = None
+    coefficient: float = 2.0
+    skip: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("recipe", "l0", "width", "tokens", "site", "output_site", "skip"):
+            given = getattr(self, name)
+            if isinstance(given, str | int | float | type):
+                object.__setattr__(self, name, [given])
+            elif given is not None and not len(given) and name != "skip":
+                raise UnmixError(f"--{name} needs at least one value.")
+        if self.seeds is not None:
+            count(self.seeds, "seeds", 100)
+        positive(self.coefficient, "coefficient")
+        if unknown := set(self.skip) - set(SKIPS):
+            raise UnmixError(f"--skip takes {', '.join(SKIPS)}; not '{min(unknown)}'.")
+        if self.output_site and len(self.output_site) != len(self.site or ()):
+            raise UnmixError("Give one --output-site for each --site.")
 
 
 def check_l0(l0: int, width: int) -> None:

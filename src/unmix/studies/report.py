@@ -1,11 +1,16 @@
 """`unmix report`: one HTML file for whatever steps a run has finished."""
 
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from unmix.core import store
-from unmix.core.display import progress
+from unmix.core.display import progress, track
 from unmix.core.errors import UnmixError
+from unmix.evals.points import Design, Measured, Point
 from unmix.evals.scores import Evaluation
+from unmix.reports import comparison_page
+from unmix.reports.comparison import Comparison
 from unmix.reports.page import render
 from unmix.reports.results import Training
 from unmix.studies.folder import RunFolder
@@ -13,17 +18,55 @@ from unmix.surveys.survey import Survey
 
 
 def report(folder: str | Path, *, out: str | Path | None = None) -> Path:
-    """Write report.html in the run folder, or the file `out`. Needs neither model nor text."""
+    """Write report.html in a run's or comparison's folder, or the file `out`. Needs no model."""
     run = RunFolder(folder)
-    run.require(run.training, "train")
     path = Path(out).expanduser() if out else run.report
     if path.suffix.lower() not in (".html", ".htm"):
         raise UnmixError(f"The report is HTML, so --out must end in .html, unlike {path}.")
+    if run.design.exists():
+        return report_comparison(run, path).report
+    run.require(run.training, "train")
     with run.writing(), progress("Writing the report", None):
         surveys = [Survey.load(file) for file in run.surveys] if run.surveys[0].exists() else []
         latest = run.settings("eval").get("file")
         files = sorted(run.evals.glob("*.json"), key=lambda file: (file.name != latest, file.name))
         evaluations = [store.load_json(file, Evaluation) for file in files]
-        with store.atomic(path) as scratch, scratch.open("w", encoding="utf-8") as page:
-            page.writelines(render(Training.load(run.training), surveys, evaluations))
+        _write(path, render(Training.load(run.training), surveys, evaluations))
     return path.resolve()
+
+
+def trained_points(home: RunFolder, design: Design) -> dict[Point, RunFolder]:
+    runs = {point: RunFolder(home.path / point.folder) for point in design.points}
+    return {point: run for point, run in runs.items() if run.training.exists()}
+
+
+def report_comparison(home: RunFolder, path: Path) -> Comparison:
+    """Also writes each dictionary's own report, and the figures and tables as files."""
+    with home.writing():
+        design, latest = store.load_json(home.design, Design), home.settings("eval").get("file")
+        runs, measured = trained_points(home, design), []
+        for point, run in track(runs.items(), "Writing reports", len(runs)):
+            inputs = run.record, run.training, *run.surveys, *run.evals.glob("*.json")
+            if _changed(run.report) < max(map(_changed, inputs)):
+                report(run.path)
+            found, file = Training.load(run.training), run.evals / (latest or "")
+            scored = store.load_json(file, Evaluation) if file.is_file() else None
+            fidelities = found.heldout, found.heldout_baseline
+            measured.append(
+                Measured(point, *fidelities, found.missed_l0, found.coefficient, scored)
+            )
+        result = Comparison.of(design, measured, path.resolve())
+        for name, rows in result.spreadsheets().items():
+            _write(home.path / "tables" / f"{name}.csv", [comparison_page.as_csv(rows)])
+        base = Path(os.path.relpath(home.path.resolve(), path.resolve().parent))
+        _write(path, comparison_page.render(result, base, home.path / "figures"))
+    return result
+
+
+def _changed(file: Path) -> float:
+    return file.stat().st_mtime if file.exists() else 0
+
+
+def _write(path: Path, pieces: Iterable[str]) -> None:
+    with store.atomic(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        file.writelines(pieces)

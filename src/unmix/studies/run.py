@@ -7,13 +7,13 @@ from unmix.inputs.model import Model
 from unmix.inputs.sources import Src
 from unmix.judges.question import Judge
 from unmix.reports.results import Run
-from unmix.studies.evaluate import Exam
+from unmix.studies.exam import Exam
 from unmix.studies.folder import Device
 from unmix.studies.material import FromText
-from unmix.studies.options import EvalOptions, TrainOptions
+from unmix.studies.options import EvalOptions
 from unmix.studies.report import report
 from unmix.studies.survey import survey
-from unmix.studies.train import Job
+from unmix.studies.train import finish, prepare
 
 
 def run(
@@ -32,14 +32,14 @@ def run(
 
     Every step's input is checked before the first begins. The same call again continues.
     """
-    job = Job(model, text, None, out, seed, device, TrainOptions(**options))
-    assert isinstance(job.input, FromText)
-    model = job.input.model
-    job.budget.check_survey(job.folder.path)
+    job = prepare(model, text, None, out, device, {"": {}}, options | {"seed": seed})
+    assert isinstance(job.source, FromText)
+    model = job.source.model
+    job.budget.check_survey(job.home.path)
     exam = Exam(judge, pairs, questions, seed, model.device)
     exam.check(model)
 
-    training = job.run()
+    training = finish(job)
     survey(out, model=model, seed=seed)
-    evaluation = exam.give(job.folder, model)
+    evaluation = exam.give(job.home, model)
     return Run(training, evaluation, report(out))

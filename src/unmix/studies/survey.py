@@ -1,6 +1,7 @@
 """`unmix survey`: find what each latent of a run's dictionary fires on."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,12 @@ from unmix.core import store
 from unmix.core.display import note
 from unmix.core.errors import UnmixError
 from unmix.inputs.activations import Cache, Captured
-from unmix.inputs.corpus import tokenise
+from unmix.inputs.corpus import Corpus, tokenise
 from unmix.inputs.model import Model
 from unmix.inputs.sources import Source, Src
 from unmix.reports.results import Surveyed
 from unmix.studies.folder import Device, RunFolder
+from unmix.studies.groups import alike
 from unmix.studies.options import MAX_SEED, MAX_TOKENS, count
 from unmix.surveys.survey import Survey
 from unmix.surveys.tally import survey_all
@@ -64,38 +66,52 @@ def survey(
                     "budget. Pass --text to survey more."
                 )
             model = run.load_model(model, device)
-            _survey(run, model, None if known else source, limit, chosen["seed"])
+            run.budget().check_survey(run.path)
+            limit = limit or run.budget().survey
+            corpus = _corpus(run, model, None if known else source, limit)
+            _survey([run], model, corpus, limit, chosen["seed"])
         shutil.rmtree(run.cache, ignore_errors=True)
     return Surveyed.of(Survey.load(run.surveys[0]), Survey.load(run.surveys[1]), run.path)
 
 
-def _survey(
-    run: RunFolder, model: Model, source: Source | None, limit: int | None, seed: int
-) -> None:
-    dictionaries = run.load_dictionaries(model.device)
-    budget, first = run.budget(), dictionaries[0]
-    budget.check_survey(run.path)
-    limit = limit or budget.survey
+def survey_together(runs: Sequence[RunFolder], model: Model, seed: int) -> None:
+    """Survey those of one home's runs that have no survey yet, over their training text."""
+    left = [run for run in runs if not run.surveys[0].exists()]
+    for run in left:
+        chosen = {"text": run.settings("train")["text"], "tokens": None, "seed": seed}
+        run.claim("survey", chosen, has_work=False)
+    if left:
+        _survey(left, model, Corpus.open(left[0].tokens), left[0].budget().survey, seed)
+
+
+def _corpus(run: RunFolder, model: Model, source: Source | None, limit: int) -> Corpus:
     if source:
-        assert first.origin.context
+        budget = run.budget()
         tokenise(
             source,
             None,
             model.tokenizer,
             run.survey_tokens,
             key=source.digest,
-            context=first.origin.context,
+            context=budget.context,
             tokens=limit,
             heldout_tokens=budget.heldout,
         )
-    corpus = run.surveyed_corpus()
+    return run.surveyed_corpus()
+
+
+def _survey(runs: Sequence[RunFolder], model: Model, corpus: Corpus, limit: int, seed: int) -> None:
     if not corpus.train.count or corpus.heldout.count < 2:
         least = 40 * corpus.summary.context
         raise UnmixError(f"{corpus.summary.name} is too little: a survey needs {least:,} tokens.")
-    activations = Captured(model, first.site, corpus.train, limit, Cache(run.cache, 0))
-    surveys = survey_all(model, dictionaries, activations, corpus.summary.name, seed)
-    for found, path in reversed(list(zip(surveys, run.surveys, strict=True))):
-        found.save(path)  # the dictionary's comes last, and marks the step as done
+    for group in alike(runs, model.device):
+        cache = Cache(runs[0].cache, 0)
+        activations = Captured(model, [group.origin.site], corpus.train, limit, cache)
+        distinct = list(group.distinct.values())
+        found = survey_all(model, distinct, activations, corpus.summary.name, seed)
+        for run, (ours, baseline) in group.shared_out(found):
+            baseline.save(run.surveys[1])
+            ours.save(run.surveys[0])  # last, since it marks the step as done
 
 
 def _branch(run: RunFolder, new: RunFolder) -> RunFolder:
@@ -103,7 +119,9 @@ def _branch(run: RunFolder, new: RunFolder) -> RunFolder:
     with new.writing():
         new.claim_training(run.settings("train"))
         if not new.training.exists():
-            for file in (*run.tokens.glob("*.*"), *run.dictionaries, run.training):
-                with store.atomic(new.path / file.relative_to(run.path)) as scratch:
+            copies = {file: new.tokens / file.name for file in run.tokens.glob("*.*")}
+            copies |= {file: new.path / file.name for file in (*run.dictionaries, run.training)}
+            for file, copy in copies.items():
+                with store.atomic(copy) as scratch:
                     shutil.copyfile(file, scratch)
     return new

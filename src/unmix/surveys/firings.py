@@ -50,10 +50,10 @@ class Firings:
     def of(cls, dictionaries: Sequence[Dictionary], blocks: Iterable[Block]) -> list["Firings"]:
         """For each of several dictionaries of one origin. Holds one block at a time."""
         parts: list[list[tuple[Tensor, ...]]] = [[] for _ in dictionaries]
-        rows, start, tokens = [], 0, 0
+        origin, rows, start, tokens = dictionaries[0].origin, [], 0, 0
         for block in blocks:
-            h = block.h.flatten(0, 1)
-            scored = (block.content.flatten() & dictionaries[0].origin.usual(h)).nonzero()[:, 0]
+            h = block.at[origin.site].flatten(0, 1)
+            scored = (block.content.flatten() & origin.usual(h)).nonzero()[:, 0]
             x = h.index_select(0, scored)
             for part, dictionary in zip(parts, dictionaries, strict=True):
                 codes = dictionary.encode(x, fast=True)

@@ -6,7 +6,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from unmix.core.dictionary import Dictionary, ranked
+from unmix.core import ops
+from unmix.core.dictionary import Dictionary
 from unmix.core.display import track
 from unmix.inputs.activations import Activations
 from unmix.inputs.model import Model
@@ -32,8 +33,8 @@ def survey_all(
     while blocks := list(islice(stream, BLOCKS_AT_ONCE)):
         for tally, firings in zip(tallies, Firings.of(dictionaries, blocks), strict=True):
             tally.add(firings)
-    pairs = track(zip(tallies, dictionaries, strict=True), "Collecting examples", len(tallies))
-    return [tally.finish(model, dictionary, text) for tally, dictionary in pairs]
+    each = track(dictionaries, "Collecting examples", len(tallies))
+    return [tallies.pop(0).finish(model, dictionary, text) for dictionary in each]
 
 
 class Tally:
@@ -132,11 +133,11 @@ class Tally:
         """Add what the weights alone say, and turn ids into text so that no tokenizer is needed."""
         cosines, neighbours = dictionary.neighbours(NEIGHBOURS)
         promoted = torch.zeros(self.width, 0, dtype=torch.long)
-        if dictionary.recipe != "random":  # nobody browses the baseline
-            if factors := model.unembedded(dictionary.decoder, dictionary.site):
-                vectors, unembedding = factors
-                known = unembedding[: len(model.tokenizer.wrapped)]  # the rest is padding
-                promoted = ranked(vectors, known, PROMOTED)[1]
+        site = dictionary.origin.output_site or dictionary.site
+        if factors := model.unembedded(dictionary.decoder, site):
+            vectors, unembedding = factors
+            known = unembedding[: len(model.tokenizer.wrapped)]  # the rest is padding
+            promoted = ops.ranked(vectors, known, PROMOTED)[1]
         pieces: dict[str, int] = {}
         windows, random_windows, promoted = (
             _spell(ids, model, pieces)

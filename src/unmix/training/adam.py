@@ -17,7 +17,10 @@ class Adam:
     """The rows of `unit` stay at length 1, and the gradient along them is dropped."""
 
     def __init__(self, module: nn.Module, unit: Tensor | None) -> None:
-        self.weights, self.unit = dict(module.named_parameters()), unit
+        self.weights = {name: w for name, w in module.named_parameters() if w.requires_grad}
+        self.unit = unit
+        for weight in self.weights.values():  # so that a resumed step rounds as any other does
+            weight.grad = torch.zeros_like(weight)
         self.state = {
             f"{name}.{moment}": torch.zeros_like(weight)
             for name, weight in self.weights.items()
@@ -43,7 +46,7 @@ class Adam:
 
     def _chunks(self, name: str) -> Iterator[tuple[Tensor, ...]]:
         weight = self.weights[name]
-        if weight.grad is not None:
-            parts = weight, weight.grad, self.state[f"{name}.mean"], self.state[f"{name}.square"]
-            count = 1 + 4 * weight.nbytes // chunk_bytes(weight.device)
-            yield from zip(*(torch.atleast_1d(part).chunk(count) for part in parts), strict=True)
+        assert weight.grad is not None
+        parts = weight, weight.grad, self.state[f"{name}.mean"], self.state[f"{name}.square"]
+        count = 1 + 4 * weight.nbytes // chunk_bytes(weight.device)
+        return zip(*(torch.atleast_1d(part).chunk(count) for part in parts), strict=True)

@@ -1,6 +1,8 @@
 """The training loop: optimiser, constraints, dead latents, curves and checkpoints."""
 
+import math
 import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,12 +14,18 @@ from unmix.core.dictionary import Dictionary
 from unmix.core.display import progress
 from unmix.core.errors import UnmixError
 from unmix.inputs.activations import Activations
-from unmix.inputs.stream import Frame, batches
+from unmix.inputs.stream import Frame, Stream
 from unmix.training.adam import Adam
+from unmix.training.penalty import PenaltyRecipe
 from unmix.training.recipe import Recipe
 
 CHECKPOINT_SECONDS = 30.0
 CURVE_POINTS = 100
+BLOWN_UP = 1e4  # a batch's FVU at which training has diverged
+
+
+class Diverged(UnmixError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class CurvePoint:
     fvu: float
     l0: float
     dead: float
+    coefficient: float | None = None
 
 
 @dataclass
@@ -35,96 +44,136 @@ class _Position:
     step: int = 0
     tokens: int = 0
     curve: list[CurvePoint] = field(default_factory=list)
+    sums: tuple[float, ...] = (0, 0, 0, 0)  # tokens, squared error, squared target, firings
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, frame: Frame) -> None:
-        self.recipe, self.frame, self.settings = recipe, frame, recipe.settings
+    """One recipe, which reads in one frame and writes in another, and continues its checkpoint.
+
+    `pauses` maps a step to a function to call on reaching it.
+    """
+
+    def __init__(
+        self, recipe: Recipe, reads: Frame, writes: Frame, checkpoint: Path | None = None
+    ) -> None:
+        self.recipe, self.settings, self.checkpoint = recipe, recipe.settings, checkpoint
+        self.reads, self.writes = reads, writes
         self.optimizer = Adam(recipe, recipe.decoder if recipe.unit_decoder else None)
         self.position = _Position()
-        self.last_fired = frame.mean.new_zeros(self.settings.width, dtype=torch.long)
-        self.sums = frame.mean.new_zeros(4)  # tokens, squared error, squared input, firings
+        self.last_fired = reads.mean.new_zeros(self.settings.width, dtype=torch.long)
+        self.pauses: dict[int, Callable[[], None]] = {}
+        self._due = time.monotonic() + CHECKPOINT_SECONDS
+        if checkpoint and checkpoint.exists():
+            self.load(checkpoint)
 
     @property
     def dead(self) -> Tensor:
         return self.position.step - self.last_fired > self.settings.dead_after_steps
 
-    def step(self, x: Tensor) -> None:
-        """Learn from one normalised batch [tokens, n]."""
+    @property
+    def coefficient(self) -> float | None:
+        return self.recipe.coefficient if isinstance(self.recipe, PenaltyRecipe) else None
+
+    def step(self, x: Tensor, y: Tensor) -> None:
+        """Learn from one normalised batch."""
+        at = self.position
         if len(x):
+            self.recipe.dead = self.dead
             with torch.enable_grad():
-                loss, codes, again = self.recipe(x, self.dead)
+                loss, codes, again = self.recipe(x, y)
                 loss.backward()
             with torch.no_grad():
-                self.optimizer.step(self.settings.rate_at(self.position.step), self.position.step)
-                self.last_fired.index_fill_(0, codes.latents, self.position.step)
-                squares = [float(t.norm()) ** 2 for t in (again.sub_(x), x)]
-                self.sums += x.new_tensor([len(x), *squares, len(codes.values)])
-        self.position.step += 1
-        self.position.tokens += len(x)
+                error, total = (float(t.norm()) ** 2 for t in (again.sub_(y), y))
+                if not (math.isfinite(loss) and error <= BLOWN_UP * max(total, y.numel())):
+                    raise Diverged(f"Training diverged at step {at.step:,}.")
+                self.optimizer.step(self.settings.rate_at(at.step), at.step)
+                self.recipe.after_step(at.step, len(codes.values) / len(x))
+                self.last_fired.index_fill_(0, codes.latents, at.step)
+            added = len(x), error, total, len(codes.values)
+            at.sums = tuple(a + b for a, b in zip(at.sums, added, strict=True))
+        at.step += 1
+        at.tokens += len(x)
 
-    def fit(self, activations: Activations, checkpoint: Path | None = None) -> None:
-        """Train to the last step, from the checkpoint if there is one."""
-        if checkpoint and checkpoint.exists():
-            self.load(checkpoint)
+    def take_turn(self, stream: Stream, advance: Callable[[float], None]) -> None:
+        """Train on what is left of the stream's current group."""
         settings, at = self.settings, self.position
-        stream = batches(activations, self.frame, settings.batch, settings.seed, at.step)
-        due = time.monotonic() + CHECKPOINT_SECONDS
-        with progress("Training", settings.steps, at.step) as advance:
-            while at.step < settings.steps:
-                self.step(next(stream))
-                advance(1)
-                if (settings.steps - at.step) % max(1, settings.steps // CURVE_POINTS) == 0:
-                    self._record()
-                if checkpoint and ((now := time.monotonic()) >= due or at.step == settings.steps):
-                    self.save(checkpoint)
-                    due = now + max(CHECKPOINT_SECONDS, 30 * (time.monotonic() - now))
+        sites = self.reads.site, self.writes.site
+        for x, y in stream.batches(*sites, settings.batch, settings.seed, at.step):
+            self.step(x, y)
+            advance(settings.batch)
+            if (settings.steps - at.step) % max(1, settings.steps // CURVE_POINTS) == 0:
+                self._record()
+            if at.step in self.pauses:
+                self._check_weights()
+                self.pauses[at.step]()
+            if at.step == settings.steps or time.monotonic() >= self._due:
+                self._check_weights()
+                self.save()
+            if at.step == settings.steps:
+                return
 
     def _record(self) -> None:
-        if not self.sums.isfinite().all():
-            raise UnmixError(f"Training diverged by step {self.position.step}: the loss is NaN.")
-        tokens, error, total, firings = self.sums.tolist()
+        at = self.position
+        tokens, error, total, firings = at.sums
         if total:
             dead = float(self.dead.float().mean())
-            point = CurvePoint(self.position.tokens, error / total, firings / tokens, dead)
-            self.position.curve.append(point)
-        self.sums.zero_()
+            at.curve.append(
+                CurvePoint(at.tokens, error / total, firings / tokens, dead, self.coefficient)
+            )
+        at.sums = _Position().sums
+
+    def _check_weights(self) -> None:
+        if not all(weight.sum().isfinite() for weight in self.recipe.parameters()):
+            raise Diverged(f"Training diverged at step {self.position.step:,}.")
 
     @torch.no_grad()
     def dictionary(self, sample: Tensor) -> Dictionary:
-        """The result, for raw activations such as `sample`: the frame is folded into the biases."""
-        found, mean, scale = (
-            self.recipe.finish(self.frame(sample)),
-            self.frame.mean,
-            self.frame.scale,
-        )
+        """The result, for raw activations such as `sample`: both frames are folded in."""
+        reads, writes = self.reads, self.writes
+        found = self.recipe.finish(reads(sample))
+        encoder = found.encoder * (reads.scale / writes.scale)
         return replace(
             found,
-            encoder_bias=found.encoder_bias / scale - found.encoder @ mean,
-            decoder_bias=found.decoder_bias / scale + mean,
-            threshold=None if found.threshold is None else found.threshold / scale,
+            encoder=encoder,
+            encoder_bias=found.encoder_bias / writes.scale - encoder @ reads.mean,
+            decoder=found.decoder.detach().clone(),
+            decoder_bias=found.decoder_bias / writes.scale + writes.mean,
+            threshold=None if found.threshold is None else found.threshold / writes.scale,
         )
 
-    def save(self, path: Path) -> None:
-        store.save_tensors(
-            path, self._state(), _Header(self.position, self.frame.scale, self.frame.cutoff)
-        )
+    def save(self) -> None:
+        """Write the checkpoint. Saving takes at most a thirtieth of the time."""
+        start = time.monotonic()
+        if self.checkpoint:
+            store.save_tensors(self.checkpoint, self._state(), self.position)
+        self._due = start + max(CHECKPOINT_SECONDS, 30 * (time.monotonic() - start))
 
     def load(self, path: Path) -> None:
-        tensors, header = store.load_tensors(path, _Header)
-
+        tensors, self.position = store.load_tensors(path, _Position)
         for name, tensor in self._state().items():
             tensor.copy_(tensors[name])
-        self.frame = Frame(self.frame.mean, header.scale, header.cutoff)
-        self.position = header.position
 
     def _state(self) -> dict[str, Tensor]:
-        counters = {"last_fired": self.last_fired, "sums": self.sums, "mean": self.frame.mean}
-        return self.recipe.state_dict() | self.optimizer.state | counters
+        return self.recipe.state_dict() | self.optimizer.state | {"last_fired": self.last_fired}
 
 
-@dataclass(frozen=True)
-class _Header:
-    position: _Position
-    scale: float
-    cutoff: float | None
+def fit(
+    trainers: Sequence[Trainer], activations: Activations
+) -> Iterator[tuple[Trainer, Diverged | None]]:
+    """Train side by side on one pass over the activations. Yields each trainer as it stops."""
+    stream = Stream(activations, [frame for t in trainers for frame in (t.reads, t.writes)])
+    total = sum(t.settings.steps * t.settings.batch for t in trainers)
+    done = sum(t.position.step * t.settings.batch for t in trainers)
+    running = list(trainers)
+    with progress("Training", total, done) as advance:
+        while running:
+            behind = min(running, key=lambda t: stream.locate(t.position.step, t.settings.batch)[0])
+            failure = None
+            try:
+                if behind.position.step < behind.settings.steps:
+                    behind.take_turn(stream, advance)
+            except Diverged as error:
+                failure = error
+            if failure or behind.position.step == behind.settings.steps:
+                running.remove(behind)
+                yield behind, failure

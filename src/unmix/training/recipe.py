@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unmix.core import ops
 from unmix.core.codes import Codes
 from unmix.core.dictionary import Dictionary
 from unmix.core.hardware import fast_dtype
@@ -13,25 +14,44 @@ from unmix.training.settings import Settings
 
 
 class Outcome(NamedTuple):
+    """`codes` holds the entries that fired; `reconstruction` is [tokens, n]."""
+
     loss: Tensor
     codes: Codes
     reconstruction: Tensor
 
 
 class Recipe(nn.Module):
-    """Works on normalised activations x: mean 0 and E‖x‖² = n. The engine folds that in after."""
+    """Predicts y from x, both [tokens, n] with mean 0 and E‖·‖² = n. The engine undoes that after.
 
-    unit_decoder = True
+    Except in a transcoder, y is x. Parameters and buffers are saved in checkpoints.
+    """
 
-    def __init__(self, settings: Settings, sample: Tensor) -> None:
+    unit_decoder = True  # whether the engine holds decoder rows at length 1
+    rate_factor = 1.0  # times the derived learning rate
+    dead: Tensor  # marks the latents that have long been silent; the engine keeps it current
+
+    def __init__(self, settings: Settings, x: Tensor, y: Tensor) -> None:
+        """x and y are a sample of the training data."""
         super().__init__()
-        self.settings, self.precision = settings, fast_dtype(sample.device)
-        directions = _starting_directions(sample, settings)
-        self.encoder = nn.Parameter(directions / 2)  # k overlapping latents overshoot at 1
-        self.decoder = nn.Parameter(directions)
-        self.encoder_bias = nn.Parameter(sample.new_zeros(settings.width))
-        self.decoder_bias = nn.Parameter(sample.new_zeros(sample.shape[1]))
+        self.settings, self.precision = settings, fast_dtype(x.device)
+        reading = _starting_directions(x, settings)
+        self.encoder = nn.Parameter(reading / 2)  # overlapping latents overshoot at 1
+        self.decoder = nn.Parameter(reading if y is x else _starting_directions(y, settings))
+        self.encoder_bias = nn.Parameter(x.new_zeros(settings.width))
+        self.decoder_bias = nn.Parameter(y.new_zeros(y.shape[1]))
+        self.dead = x.new_zeros(settings.width, dtype=torch.bool)
         self._rounded: Tensor | None = None
+
+    def forward(self, x: Tensor, y: Tensor) -> Outcome:
+        raise NotImplementedError
+
+    def after_step(self, step: int, l0: float) -> None:
+        """Called without gradients after each update, with the batch's L0."""
+
+    def finish(self, x: Tensor) -> Dictionary:
+        """The trained dictionary, for normalised inputs such as the sample x."""
+        raise NotImplementedError
 
     @torch.no_grad()
     def selector(self) -> Tensor:
@@ -41,13 +61,29 @@ class Recipe(nn.Module):
             return self._rounded
         return self._rounded.copy_(self.encoder)
 
-    def forward(self, x: Tensor, dead: Tensor) -> Outcome:
-        """One batch [tokens, n]. `dead` marks the latents that have long been silent."""
-        raise NotImplementedError
+    def above(self, x: Tensor, threshold: Tensor | float = 0.0) -> Codes:
+        """The entries of z = x W_enc + b_enc that exceed the threshold, with gradients."""
+        return self.attach(ops.above(x, self.selector(), self.encoder_bias, threshold), x)
 
-    def finish(self, sample: Tensor) -> Dictionary:
-        """The trained dictionary, for normalised inputs. `sample` is some of the training data."""
-        raise NotImplementedError
+    def top_k(self, x: Tensor, k: int) -> Codes:
+        """The positive entries among each token's k largest z, with gradients."""
+        return self.attach(ops.top_k(x, self.selector(), self.encoder_bias, k), x)
+
+    def attach(self, selected: Codes, x: Tensor) -> Codes:
+        return ops.attach(selected, x, self.encoder, self.encoder_bias)
+
+    def decode(self, codes: Codes) -> Tensor:
+        return ops.decode(codes, self.decoder).add_(self.decoder_bias)
+
+    def dictionary(self, *, k: int | None = None, threshold: Tensor | None = None) -> Dictionary:
+        """The four weights as they are, with one of the two rules."""
+        weights = self.encoder, self.encoder_bias, self.decoder, self.decoder_bias
+        return Dictionary(*weights, k=k, threshold=threshold)
+
+
+def squared_error(guess: Tensor, y: Tensor) -> Tensor:
+    """‖y − guess‖², summed over dimensions and averaged over tokens."""
+    return F.mse_loss(guess, y, reduction="sum") / len(y)
 
 
 def _starting_directions(sample: Tensor, settings: Settings) -> Tensor:

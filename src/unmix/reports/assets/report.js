@@ -213,11 +213,4 @@ async function startBrowser() {
   }
 }
 
-byId("theme").onclick = () => {
-  const root = document.documentElement.style;
-  const dark = root.colorScheme
-    ? root.colorScheme === "dark"
-    : matchMedia("(prefers-color-scheme: dark)").matches;
-  root.colorScheme = dark ? "light" : "dark";
-};
 if (byId("shard-index")) startBrowser();
