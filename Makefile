@@ -22,7 +22,8 @@ test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/pytest
 
 bench: .venv-peers/.installed
-	.venv-peers/bin/python benchmarks/step.py
+	.venv-peers/bin/python benchmarks/step.py; steps=$$?; \
+	.venv-peers/bin/python benchmarks/runs.py && exit $$steps
 
 bench-demo: .venv/.demo
 	$(BIN)/python benchmarks/job.py demo

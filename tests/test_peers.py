@@ -1,10 +1,10 @@
-"""Given the same weights, TopK here computes what it does in sparsify and SAELens."""
+"""Given the same weights, a recipe here computes what it does in sparsify and SAELens."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from unmix.training.recipes import TopK
+from unmix.training.recipes import RECIPES, Matryoshka, TopK
 from unmix.training.settings import Settings
 
 pytestmark = pytest.mark.peers
@@ -14,9 +14,9 @@ pytestmark = pytest.mark.peers
 def ours(exact):
     torch.manual_seed(0)
     x = torch.randn(200, 32)
-    recipe = TopK(Settings.derive(n=32, width=512, l0=8, tokens=10**5), x)
+    recipe = TopK(Settings.derive(n=32, width=512, l0=8, tokens=10**5), x, x)
     recipe.encoder_bias.data = 0.1 * torch.randn(512)
-    outcome = recipe(x, torch.zeros(512, dtype=torch.bool))
+    outcome = recipe(x, x)
     outcome.loss.backward()
     return x, recipe, outcome.reconstruction
 
@@ -60,3 +60,48 @@ def test_saelens(ours):
     assert_close(out, reconstruction)
     theirs = [sae.W_enc.grad.T, sae.W_dec.grad, sae.b_enc.grad, sae.b_dec.grad]
     assert_close(theirs, [weight.grad for weight in recipe.parameters()], atol=1e-7, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["l1", "gated", "jumprelu", "jumprelu-paper", "batchtopk", "matryoshka"]
+)
+def test_other_recipes_have_saelenss_gradients(name, exact):
+    import sae_lens
+    from sae_lens.saes.sae import TrainStepInput
+
+    torch.manual_seed(0)
+    x = torch.randn(200, 32)
+    recipe = RECIPES[name](
+        Settings.derive(n=32, width=512, l0=8, tokens=100, coefficient=0.7), x, x
+    )
+    for weight in recipe.parameters():
+        weight.data += 0.05 * torch.randn_like(weight)
+    top = {"k": 8, "rescale_acts_by_decoder_norm": False}
+    jump = {
+        "jumprelu_bandwidth": getattr(recipe, "bandwidth", 0),
+        "jumprelu_ste_to_input": name == "jumprelu",
+    }
+    widths = [round(512 * share) for share in (*Matryoshka.nested, 1)]
+    # The last figure turns our loss into theirs, which sums over dimensions and nested widths.
+    kind, options, factor = {
+        "l1": ("Standard", {}, 1),
+        "gated": ("Gated", {}, 1),
+        "batchtopk": ("BatchTopK", top, 32),
+        "matryoshka": ("MatryoshkaBatchTopK", top | {"matryoshka_widths": widths}, 32 * 5),
+    }.get(name, ("JumpReLU", jump, 1))
+    config = getattr(sae_lens, f"{kind}TrainingSAEConfig")(
+        32, 512, apply_b_dec_to_input=False, **options
+    )
+    sae = getattr(sae_lens, f"{kind}TrainingSAE")(config)
+    names = {"W_dec": "decoder", "b_dec": "decoder_bias", "b_enc": "encoder_bias"}
+    names |= {"b_gate": "encoder_bias", "b_mag": "magnitude_bias", "r_mag": "r"}
+    for theirs, weight in sae.named_parameters():
+        weight.data = (
+            recipe.encoder.T if theirs == "W_enc" else getattr(recipe, names.get(theirs, theirs))
+        ).data.clone()
+    given = TrainStepInput(x, {"l1": 0.7, "l0": 0.7}, None, 0, False)
+    losses = sae.training_forward_pass(given).loss, factor * recipe(x, x).loss
+    assert_close(*losses)
+    sum(losses).backward()
+    assert_close(sae.W_enc.grad.T, recipe.encoder.grad, atol=1e-5, rtol=1e-4)
+    assert_close(sae.W_dec.grad, recipe.decoder.grad, atol=1e-5, rtol=1e-4)

@@ -129,7 +129,7 @@ def test_a_diverging_run_keeps_its_last_good_checkpoint(planted, tmp_path, monke
     class Fragile(TopK):
         def after_step(self, step, l0):
             if step == 100:
-                self.decoder[0] = torch.nan
+                self.decoder_bias[0] = torch.nan
 
     monkeypatch.setattr(engine, "CHECKPOINT_SECONDS", 0)
     with pytest.raises(
