@@ -2,7 +2,6 @@
 
 import pytest
 import tiny
-import torch
 import torch.nn.functional as F
 from conftest import SMALL
 from torch.testing import assert_close
@@ -26,6 +25,7 @@ def test_many_share_one_pass_and_equal_those_trained_alone(text_file, tmp_path, 
     monkeypatch.setattr(Captured, "_capture", counted)
     plans = {
         "a": {"site": "resid_pre.1"},
+        "twin": {"site": "resid_pre.1", "recipe": "topk-fixed"},
         "b": {"site": "resid_pre.2", "recipe": "gated", "seed": 3},
         "c": TRANSCODER | {"recipe": "jumprelu", "width": 128},
     }
@@ -34,7 +34,10 @@ def test_many_share_one_pass_and_equal_those_trained_alone(text_file, tmp_path, 
     assert sum(captured) == 60_000 + 5 * 4096  # training, and five blocks to calibrate
     for name, own in plans.items():
         alone = unmix.train(model, text_file, out=tmp_path / name, **options | own)
-        assert torch.equal(alone.dictionary.encoder, found[name].dictionary.encoder)
+        assert (alone.dictionary.digest, alone.curve) == (
+            found[name].dictionary.digest,
+            found[name].curve,
+        )
     assert unmix.survey(found["b"].folder, model=model).tokens > 55_000
     with pytest.raises(UnmixError, match="holds many runs"):
         unmix.survey(tmp_path / "all")

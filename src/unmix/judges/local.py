@@ -66,13 +66,14 @@ class LocalJudge:
     def _learn(self, features: list[Feature]) -> Iterator[tuple[Tensor, float]]:
         """For each feature, w and b such that description · w + b is a standardised match."""
         read = self._read([example.text for feature in features for example in feature])
-        for feature in features:
-            typical = torch.zeros(self.reference.shape[1])
+        typical = torch.zeros(len(features), self.reference.shape[1])
+        for total, feature in zip(typical, features, strict=True):
             for example, (vectors, spans) in zip(feature, read, strict=False):
-                typical += _weights(example, spans) @ self._describe(vectors)
-            spread, mean = torch.std_mean(self.reference @ typical)
-            spread = spread.clamp(min=1e-9)
-            yield typical / spread, float(-mean / spread)
+                total += _weights(example, spans) @ self._describe(vectors)
+        matches = typical @ self.reference.T
+        for total, row in zip(typical, matches, strict=True):
+            spread = row.std().clamp(min=1e-9)
+            yield total / spread, float(-row.mean() / spread)
 
     def _match(
         self, w: Tensor, b: float, text: str, vectors: Tensor, spans: np.ndarray
@@ -93,28 +94,23 @@ class LocalJudge:
 
     def _read(self, texts: list[str]) -> Iterator[tuple[Tensor, np.ndarray]]:
         """Each text's token vectors and their character spans, without CLS and SEP."""
-        for start in range(0, len(texts), 128):
-            # The encoder ignores white space, so give line breaks and indentation a symbol.
-            batch = [
-                re.sub(r"(?<= ) (?! )", "§", t.replace("\n", "¶"))
-                for t in texts[start : start + 128]
-            ]
-            found = self.encoder.tokenizer.wrapped(
-                batch,
-                padding=True,
-                pad_to_multiple_of=4,
-                truncation=True,
-                return_offsets_mapping=True,
-            )
-            ids, mask, spans = (
-                np.array(found[key]) for key in ("input_ids", "attention_mask", "offset_mapping")
-            )
-            real = torch.from_numpy(mask).bool()
-            h = self.encoder.capture(
-                Tokens(torch.from_numpy(ids), real, real), SITE, fast=True
-            ).cpu()
-            for row, end in enumerate(mask.sum(1) - 1):
-                yield h[row, 1:end], spans[row, 1:end]
+        if not texts:
+            return iter(())
+        # The encoder ignores white space, so give line breaks and indentation a symbol.
+        marked = [re.sub(r"(?<= ) (?! )", "§", text.replace("\n", "¶")) for text in texts]
+        found = self.encoder.tokenizer.wrapped(marked, truncation=True, return_offsets_mapping=True)
+        ids, spans, read = found["input_ids"], found["offset_mapping"], {}
+        by_length = sorted(range(len(texts)), key=lambda i: len(ids[i]))  # for less padding
+        for start in range(0, len(texts), 64):
+            rows = by_length[start : start + 64]
+            padded = np.full((len(rows), len(ids[rows[-1]])), -1)
+            for row, i in zip(padded, rows, strict=True):
+                row[: len(ids[i])] = ids[i]
+            batch = torch.from_numpy(padded)
+            tokens = Tokens(batch.clamp(min=0), batch >= 0, batch >= 0)
+            for h, i in zip(self.encoder.capture(tokens, SITE, fast=True).cpu(), rows, strict=True):
+                read[i] = h[1 : len(ids[i]) - 1], np.array(spans[i])[1:-1]
+        return (read[i] for i in range(len(texts)))
 
 
 def _weights(example: Example, spans: np.ndarray) -> Tensor:

@@ -35,11 +35,17 @@ class Budget:
     @property
     def spliced(self) -> int:
         """Few, since each takes several passes through the whole model."""
-        return max(min(max(2**12, self.tokens // 500), 2**16), 8 * self.context)
+        least = 2**12 if self.dictionaries == 1 else 2**11
+        return max(min(max(least, self.tokens // 500), 2**16), 8 * self.context)
 
     @property
     def survey(self) -> int:
         return max(2**20, 1000 * self.width)
+
+    @property
+    def short_survey(self) -> int:
+        """For each of a comparison's many dictionaries."""
+        return max(2**19, 128 * self.width)
 
     def check_training(
         self,

@@ -41,7 +41,7 @@ def compare(
     out: str | Path,
     judge: str | Judge = EvalOptions.judge,
     pairs: str | Path | None = None,
-    questions: int | str = EvalOptions.questions,
+    questions: int | str | None = EvalOptions.questions,
     seed: int = 0,
     device: Device = None,
     **options: Any,
@@ -59,7 +59,7 @@ def compare(
     job = Job(source, home, sweep.plans)
     if "scores" not in wanted.skip:
         job.budget.check_survey(home.path)
-        exam = Exam(judge, pairs, questions, seed, model.device, dense=True)
+        exam = Exam(judge, pairs, questions, seed, model.device, comparing=True)
         exam.check(model)
     if sweep.untrained:
         size = sum(weight.nbytes for weight in model.module.parameters())

@@ -18,7 +18,7 @@ def evaluate(
     *,
     judge: str | Judge = EvalOptions.judge,
     pairs: str | Path | None = None,
-    questions: int | str = EvalOptions.questions,
+    questions: int | str | None = EvalOptions.questions,
     model: str | Path | Model | None = None,
     seed: int = 0,
     device: Device = None,
@@ -32,7 +32,7 @@ def evaluate(
     run = RunFolder(folder)
     where = model.device if isinstance(model, Model) else pick_device(device)
     if run.design.exists():
-        return conclude(run, Exam(judge, pairs, questions, seed, where, dense=True), model)
+        return conclude(run, Exam(judge, pairs, questions, seed, where, comparing=True), model)
     run.require_model()
     run.require(run.surveys[0], "survey")
     return Exam(judge, pairs, questions, seed, where).give(run, model)

@@ -33,17 +33,21 @@ class Exam:
         self,
         judge: str | Judge,
         pairs: str | Path | None,
-        questions: int | str,
+        questions: int | str | None,
         seed: int,
         device: torch.device,
         *,
-        dense: bool = False,
+        comparing: bool = False,
     ) -> None:
+        if questions is None:
+            questions = 500 if comparing else 1000  # a comparison pools its runs'
         asked = count(questions, "questions", MAX_QUESTIONS), count(seed, "seed", MAX_SEED, 0)
         name = Path(pairs).name if pairs else "built in, model-written"
-        self.paper, self.device = Paper(read_pairs(pairs), name, *asked, dense), device
+        self.paper, self.device = Paper(read_pairs(pairs), name, *asked, comparing), device
         self.judge = load_judge(judge, device)
-        digest = hashlib.sha256(ascii((self.judge.name, self.paper.pairs, asked, dense)).encode())
+        digest = hashlib.sha256(
+            ascii((self.judge.name, self.paper.pairs, asked, comparing)).encode()
+        )
         stem = re.sub(r"[^\w.-]", "_", self.judge.name)[:60]
         self.file = f"{stem}-{digest.hexdigest()[:10]}.json"
         self._answers: dict[tuple[str, str], Answers] = {}

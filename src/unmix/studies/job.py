@@ -19,6 +19,7 @@ from unmix.studies.material import Data, FromFile, FromText
 from unmix.studies.plan import Plan
 from unmix.training import baselines
 from unmix.training.engine import CurvePoint, Diverged, Trainer, fit
+from unmix.training.recipes import TopK, TopKFixed
 
 
 @dataclass(frozen=True)
@@ -114,16 +115,36 @@ class Job:
         for name in left:
             if not self.plans[name].recipe:
                 self._keep(name, self.plans[name], calibration)
-        trained = (name for name in left if self.plans[name].recipe)
+        twins = self._twins(left)
+        trained = (name for name in left if self.plans[name].recipe and name not in twins.values())
         for wave in waves(trained, lambda name: 5 * self.plans[name].size, self.source.device):
             trainers = {self._trainer(name, calibration): name for name in wave}
             for trainer, failure in fit(list(trainers), data.train):
                 name = trainers.pop(trainer)
                 if failure:
                     yield name, self._salvage(name, calibration, failure)
+                    if name in twins:
+                        yield twins[name], f"It trains as {name}, which diverged."
                 else:
+                    if name in twins:
+                        twin = self._trainer(twins[name], calibration)
+                        twin.recipe.load_state_dict(trainer.recipe.state_dict())
+                        twin.position = trainer.position
+                        self._keep(twins[name], self.plans[twins[name]], calibration, twin)
                     self._keep(name, self.plans[name], calibration, trainer)
                 trainer.pauses.clear()  # they refer to it, and its memory is wanted
+
+    def _twins(self, names: list[str]) -> dict[str, str]:
+        """For a `topk` run, the `topk-fixed` one that would repeat its every step."""
+        plain, fixed = (
+            {
+                (p.origin, p.settings): name
+                for name in names
+                if (p := self.plans[name]).recipe is recipe and not p.snapshots
+            }
+            for recipe in (TopK, TopKFixed)
+        )
+        return {plain[key]: name for key, name in fixed.items() if key in plain}
 
     def _trainer(self, name: str, calibration: Calibration) -> Trainer:
         plan = self.plans[name]

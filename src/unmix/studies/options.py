@@ -158,7 +158,7 @@ class SweepOptions:
     site: Sequence[str] | None = None
     output_site: Sequence[str] | None = None
     seeds: int | None = None
-    coefficient: float = 2.0
+    coefficient: float = 5.0
     skip: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -196,12 +196,13 @@ class EvalOptions:
     pairs
         Your own sentence pairs: a table with columns positive, negative and concept.
     questions
-        Questions for each eval and each dictionary.
+        Questions for each eval and each dictionary. Default: 1,000, or 500 in a comparison.
     """
 
     judge: str = "local"
     pairs: Path | None = None
-    questions: int | str = 1000
+    questions: int | str | None = None
 
     def __post_init__(self) -> None:
-        count(self.questions, "questions", MAX_QUESTIONS)
+        if self.questions is not None:
+            count(self.questions, "questions", MAX_QUESTIONS)

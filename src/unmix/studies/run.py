@@ -23,7 +23,7 @@ def run(
     out: str | Path,
     judge: str | Judge = EvalOptions.judge,
     pairs: str | Path | None = None,
-    questions: int | str = EvalOptions.questions,
+    questions: int | str | None = EvalOptions.questions,
     seed: int = 0,
     device: Device = None,
     **options: Any,

@@ -77,11 +77,12 @@ def survey(
 def survey_together(runs: Sequence[RunFolder], model: Model, seed: int) -> None:
     """Survey those of one home's runs that have no survey yet, over their training text."""
     left = [run for run in runs if not run.surveys[0].exists()]
+    limit = runs[0].budget().short_survey
     for run in left:
-        chosen = {"text": run.settings("train")["text"], "tokens": None, "seed": seed}
+        chosen = {"text": run.settings("train")["text"], "tokens": limit, "seed": seed}
         run.claim("survey", chosen, has_work=False)
     if left:
-        _survey(left, model, Corpus.open(left[0].tokens), left[0].budget().survey, seed)
+        _survey(left, model, Corpus.open(left[0].tokens), limit, seed)
 
 
 def _corpus(run: RunFolder, model: Model, source: Source | None, limit: int) -> Corpus:

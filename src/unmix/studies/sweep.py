@@ -15,7 +15,7 @@ from unmix.studies.options import MAX_DICTIONARIES, MAX_WIDTH, SweepOptions, Tra
 from unmix.studies.plan import Plan, find_recipe
 
 SNAPSHOTS = 4
-WIDTHS = (1 / 8, 1 / 4, 1 / 2, 2)  # of the first width, in the sanity check
+WIDTHS = (1 / 16, 1 / 8, 1 / 4, 1 / 2)  # of the first width, in the sanity check
 
 
 class Sweep:
@@ -55,7 +55,7 @@ class Sweep:
             fixed = base | {"recipe": "l1", "coefficient": options.coefficient}
             self._add("sanity", **fixed, snapshots=SNAPSHOTS)
             for width in (int(first.settings.width * factor) for factor in WIDTHS):
-                if 16 <= width <= MAX_WIDTH:
+                if width >= 16:
                     self._add("sanity", **fixed | {"width": width})
         if "baselines" not in options.skip:
             self._add_baselines(first, base, l0s, middle)

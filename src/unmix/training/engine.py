@@ -62,7 +62,6 @@ class Trainer:
         self.position = _Position()
         self.last_fired = reads.mean.new_zeros(self.settings.width, dtype=torch.long)
         self.pauses: dict[int, Callable[[], None]] = {}
-        self._due = time.monotonic() + CHECKPOINT_SECONDS
         if checkpoint and checkpoint.exists():
             self.load(checkpoint)
 
@@ -94,23 +93,21 @@ class Trainer:
         at.step += 1
         at.tokens += len(x)
 
-    def take_turn(self, stream: Stream, advance: Callable[[float], None]) -> None:
-        """Train on what is left of the stream's current group."""
+    def take_turn(self, stream: Stream) -> Iterator[None]:
+        """Train on what is left of the stream's current group, yielding after each step."""
         settings, at = self.settings, self.position
         sites = self.reads.site, self.writes.site
         for x, y in stream.batches(*sites, settings.batch, settings.seed, at.step):
             self.step(x, y)
-            advance(settings.batch)
             if (settings.steps - at.step) % max(1, settings.steps // CURVE_POINTS) == 0:
                 self._record()
+            if at.step in self.pauses or at.step == settings.steps:
+                self._check_weights()
             if at.step in self.pauses:
-                self._check_weights()
                 self.pauses[at.step]()
-            if at.step == settings.steps or time.monotonic() >= self._due:
-                self._check_weights()
-                self.save()
             if at.step == settings.steps:
                 return
+            yield
 
     def _record(self) -> None:
         at = self.position
@@ -142,11 +139,9 @@ class Trainer:
         )
 
     def save(self) -> None:
-        """Write the checkpoint. Saving takes at most a thirtieth of the time."""
-        start = time.monotonic()
+        self._check_weights()
         if self.checkpoint:
             store.save_tensors(self.checkpoint, self._state(), self.position)
-        self._due = start + max(CHECKPOINT_SECONDS, 30 * (time.monotonic() - start))
 
     def load(self, path: Path) -> None:
         tensors, self.position = store.load_tensors(path, _Position)
@@ -160,20 +155,30 @@ class Trainer:
 def fit(
     trainers: Sequence[Trainer], activations: Activations
 ) -> Iterator[tuple[Trainer, Diverged | None]]:
-    """Train side by side on one pass over the activations. Yields each trainer as it stops."""
+    """Train side by side on one pass over the activations. Yields each trainer as it stops.
+
+    Checkpoints are spaced so that, all together, they take at most a thirtieth of the time.
+    """
     stream = Stream(activations, [frame for t in trainers for frame in (t.reads, t.writes)])
     total = sum(t.settings.steps * t.settings.batch for t in trainers)
     done = sum(t.position.step * t.settings.batch for t in trainers)
     running = list(trainers)
+    due = dict.fromkeys(running, time.monotonic() + CHECKPOINT_SECONDS)
+    del trainers  # so that each one's memory is freed when it stops
     with progress("Training", total, done) as advance:
         while running:
             behind = min(running, key=lambda t: stream.locate(t.position.step, t.settings.batch)[0])
             failure = None
             try:
-                if behind.position.step < behind.settings.steps:
-                    behind.take_turn(stream, advance)
+                for _ in behind.take_turn(stream):
+                    advance(behind.settings.batch)
+                    if (now := time.monotonic()) >= due[behind]:
+                        behind.save()
+                        spent = (time.monotonic() - now) * len(running)
+                        due[behind] = now + max(CHECKPOINT_SECONDS, 30 * spent)
             except Diverged as error:
                 failure = error
             if failure or behind.position.step == behind.settings.steps:
                 running.remove(behind)
+                del due[behind]
                 yield behind, failure
