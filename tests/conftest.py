@@ -6,6 +6,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 import tiny
+from server import Server
 
 import unmix
 
@@ -15,6 +16,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 SMALL = {"width": 256, "l0": 4, "tokens": 60_000, "context": 32, "device": "cpu"}
+KEY = "sk-made-up-for-tests"
 HOSTILE = "</script><img src=x onerror=window.hit=1><!--"
 
 
@@ -39,6 +41,16 @@ def data():
     if not os.environ.get("UNMIX_TEST_DATA"):
         pytest.skip("UNMIX_TEST_DATA does not name the folder of outside test data")
     return Path(os.environ["UNMIX_TEST_DATA"])
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Both SDKs point at it, with a made-up key."""
+    with Server() as server:
+        for service, path in {"ANTHROPIC": "", "OPENAI": "/v1"}.items():
+            monkeypatch.setenv(f"{service}_BASE_URL", server.url + path)
+            monkeypatch.setenv(f"{service}_API_KEY", KEY)
+        yield server
 
 
 @pytest.fixture

@@ -10,9 +10,11 @@ import torch.nn.functional as F
 import unmix
 from unmix import Dictionary, Model, Survey
 from unmix.core.example import Example
+from unmix.evals.agreement import agreements
 from unmix.evals.fidelity import measure
-from unmix.evals.scores import Task, compare
+from unmix.evals.scores import compare
 from unmix.evals.sort import Sort
+from unmix.evals.task import Task
 from unmix.evals.trial import Features, Trial
 from unmix.inputs.activations import Captured
 from unmix.inputs.corpus import Corpus
@@ -21,9 +23,7 @@ from unmix.judges.question import Question, Verdict
 from unmix.surveys.firings import Firings
 
 
-class Answers:
-    description = ""
-
+class Answers(unmix.Judge):
     def __init__(self, name, answer):
         self.name, self.answer = name, answer
 
@@ -149,13 +149,14 @@ def test_a_judge_that_always_says_one_scores_chance_and_is_called_out(folder, pa
     for task in ("sort_random", "sort_nearest", "contrastive"):
         assert found.scores[task].value == 0.5 and found.controls[task].chose_first.value == 1
         assert found.verdict(task) == "NOT clear of baseline"
+        assert found.controls[task].orders_agree.value == 0
 
 
 def test_unanswered_questions_are_counted_and_not_scored(folder, pairs_file):
     some, none = Answers("some", lambda i: 1 if i % 4 else None), Answers("none", lambda _: None)
-    found = unmix.evaluate(folder, judge=some, pairs=pairs_file, questions=100)
+    found = unmix.evaluate(folder, judge=some, pairs=pairs_file, questions=100, one_order=True)
     assert found.controls["sort_random"].unanswered + found.scores["sort_random"].n == 100
-    assert "150 questions unanswered" in str(found)
+    assert f"{found.unanswered} questions unscored" in str(found) and 130 < found.unanswered < 170
     found = unmix.evaluate(folder, judge=none, pairs=pairs_file, questions=100)
     assert found.scores["sort_random"] is None and found.verdict("contrastive") == "too few answers"
     assert unmix.report(folder).exists()
@@ -167,6 +168,30 @@ def test_the_order_of_questions_gives_nothing_away(folder, pairs_file):
     judge = Answers("alternating", lambda i: 1 + i % 2)
     found = unmix.evaluate(folder, judge=judge, pairs=pairs_file, questions=300)
     assert all(0.4 < score.value < 0.6 for score in found.scores.values())
+
+
+def test_a_giveaway_in_the_sentences_shows_without_examples(folder, tmp_path):
+    class Longer(unmix.Judge):
+        name = "longer"
+
+        def __call__(self, questions):
+            return [Verdict(1 + (len(q.texts[0]) < len(q.texts[-1]))) for q in questions]
+
+    rows = (f"{word} {' '.join(tiny.WORDS[:9])},{word}\n" for word in tiny.WORDS[9:39])
+    (pairs := tmp_path / "pairs.csv").write_text("positive,negative\n" + "".join(rows))
+    found = unmix.evaluate(folder, judge=Longer(), pairs=pairs, questions=60)
+    assert found.controls["contrastive"].no_examples.value == 1 and "give part of" in str(found)
+
+
+def test_agreement_known_answer():
+    trials = [Trial((i, 0), ("a",), 1, 1.0, str(i)) for i in range(4)]
+    ours, theirs = (
+        {"t": Task(trials, [*map(Verdict, c)], 0)} for c in ([1, 1, 1, 2], [1, 2, None, 2])
+    )
+    (found,) = agreements(ours, "other", theirs)
+    assert (found.same.value, found.expected, found.lead.value) == pytest.approx(
+        (2 / 3, 4 / 9, 1 / 3)
+    )
 
 
 def test_weighted_accuracy_known_answer():

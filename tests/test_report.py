@@ -5,7 +5,9 @@ import shutil
 import pytest
 from conftest import HOSTILE, missing
 from playwright.sync_api import expect, sync_playwright
+from server import Says
 
+import unmix
 from unmix import Survey
 
 
@@ -108,3 +110,37 @@ def test_it_fits_a_phone(page):
     for link in ("#to-overview", "#to-features"):
         page.click(link)
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_labels_and_self_explanations_are_shown_searched_and_stay_text(browser, server, folder):
+    latent = int(Survey.load(folder).counts.argmax())
+    server.script = lambda _: Says(f"LABEL: Zebras {HOSTILE}\nANSWER: none")
+    unmix.explain(folder, latent, judge="openai:m")
+    found = unmix.self_explain(folder, [latent])
+    assert found.explanations[0].label.startswith("Zebras")
+    page, problems = browser.new_page(), []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.goto(found.report.as_uri())
+    page.click(f"#overview a[href='#{latent}']")
+    expect(page.locator(".meaning").first).to_contain_text(f"{HOSTILE}Written by openai:m")
+    expect(page.locator(".meaning").nth(1)).to_contain_text("not model-written")
+    assert page.locator(".meaning tr").count() == 33 and page.locator("td.best").count() == 2
+    page.fill("#search", "zebra")
+    expect(page.locator("#found")).to_have_text("1 found")
+    assert not problems and page.locator("img").count() == 0
+
+
+def test_a_comparison_leads_to_each_dictionarys_features(browser, compared):
+    page, problems = browser.new_page(viewport={"width": 380, "height": 700}), []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: problems.append(message.text))
+    page.goto(compared.report.as_uri())
+    text = page.inner_text("main")
+    assert "cannot tell apart" in text and "words judge" in text and "<b>words.jsonl" in text
+    assert page.locator("figure svg").count() == 2
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    for target in page.locator("a").evaluate_all("links => links.map(a => a.getAttribute('href'))"):
+        assert (compared.report.parent / target.partition("#")[0]).is_file()
+    page.click("text=neurons at")
+    expect(page.locator("#feature h1")).to_contain_text("Latent")
+    assert not problems

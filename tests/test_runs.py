@@ -17,8 +17,8 @@ import unmix
 from unmix import UnmixError
 from unmix.cli import main
 from unmix.core import hardware
+from unmix.core.options import count
 from unmix.judges.local import ENCODER
-from unmix.studies.options import count
 
 FLAGS = [part for name, value in SMALL.items() for part in (f"--{name}", value)]
 

@@ -114,6 +114,22 @@ def test_a_stopped_run_continues_to_the_same_result(
     assert not [path for path in out.rglob(".*") if path.name != ".lock"]
 
 
+def test_a_killed_comparison_continues_to_the_same_result(model_folder, text_file, tmp_path):
+    def arguments(out):
+        flags = "--recipe l1 topk --l0 4 --width 128 --tokens 60k --context 32 --questions 30"
+        flags += " --skip sanity --device cpu"
+        return ["compare", model_folder, "--text", text_file, "--out", out, *flags.split()]
+
+    whole, out = printed(*arguments(tmp_path / "whole")), tmp_path / "stopped"
+    for awaited in ("reached.json", "survey.safetensors", "evals/*.json"):
+        process = subprocess.Popen([*UNMIX, *arguments(out)])
+        while not list(out.glob(f"dictionaries/*/{awaited}")) and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+        assert process.wait() == -9
+    assert printed(*arguments(out)) == whole | {"report": str(out / "report.html")}
+
+
 def test_the_wheel_runs_outside_the_checkout(model_folder, text_file, tmp_path):
     """In a new environment that has only the wheel's declared dependencies."""
     subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True)

@@ -7,9 +7,8 @@ import tokenizers
 import torch
 import transformers
 
-from unmix import Dictionary, Model
+from unmix import Dictionary, Judge, Model, Verdict
 from unmix.core.dictionary import Origin
-from unmix.judges.question import Verdict
 
 N = 32
 _LLAMA = {
@@ -83,11 +82,12 @@ def dictionary(width=64, n=N, k=4, seed=0, **origin):
     return Dictionary(*parts, k=k, origin=Origin(**origin))
 
 
-class WordJudge:
+class WordJudge(Judge):
     """Picks the option whose text holds more of the tokens that the feature fired on."""
 
     name = "words"
     description = "Counts shared tokens."
+    symmetric = True
 
     def __call__(self, questions):
         def match(feature, text):

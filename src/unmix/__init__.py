@@ -16,14 +16,17 @@ _EXPORTS = {
     "core.stats": ["Estimate"],
     "inputs.model": ["Model"],
     "inputs.sources": ["Texts"],
+    "judges.question": ["Judge", "Verdict"],
     "studies.compare": ["compare"],
     "studies.demo": ["demo"],
     "studies.evaluate": ["evaluate"],
+    "studies.explain": ["explain", "self_explain"],
     "studies.features": ["features"],
     "studies.report": ["report"],
     "studies.run": ["run"],
     "studies.survey": ["survey"],
     "studies.train": ["train", "train_many"],
+    "studies.write_pairs": ["write_pairs"],
     "surveys.survey": ["Survey"],
     "training.penalty": ["PenaltyRecipe"],
     "training.recipe": ["Outcome", "Recipe"],
@@ -45,15 +48,20 @@ if TYPE_CHECKING:
     from unmix.core.stats import Estimate as Estimate
     from unmix.inputs.model import Model as Model
     from unmix.inputs.sources import Texts as Texts
+    from unmix.judges.question import Judge as Judge
+    from unmix.judges.question import Verdict as Verdict
     from unmix.studies.compare import compare as compare
     from unmix.studies.demo import demo as demo
     from unmix.studies.evaluate import evaluate as evaluate
+    from unmix.studies.explain import explain as explain
+    from unmix.studies.explain import self_explain as self_explain
     from unmix.studies.features import features as features
     from unmix.studies.report import report as report
     from unmix.studies.run import run as run
     from unmix.studies.survey import survey as survey
     from unmix.studies.train import train as train
     from unmix.studies.train import train_many as train_many
+    from unmix.studies.write_pairs import write_pairs as write_pairs
     from unmix.surveys.survey import Survey as Survey
     from unmix.training.penalty import PenaltyRecipe as PenaltyRecipe
     from unmix.training.recipe import Outcome as Outcome

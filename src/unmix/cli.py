@@ -9,6 +9,7 @@ import cyclopts
 from cyclopts import Parameter
 
 import unmix
+from unmix.chat.options import ChatOptions
 from unmix.core.errors import UnmixError, printable
 from unmix.studies.options import DataOptions, EvalOptions, SweepOptions, TrainOptions
 
@@ -37,6 +38,10 @@ Train = Annotated[TrainOptions, Flat]
 Eval = Annotated[EvalOptions, Flat]
 Data = Annotated[DataOptions, Flat]
 Sweep = Annotated[SweepOptions, Flat]
+Chat = Annotated[ChatOptions, Parameter(name="*", group="With a language model as the judge")]
+DryRun = Annotated[bool, Parameter(help="Show the number of questions and their cost, and stop.")]
+WRITER = "anthropic:MODEL, openai:MODEL or hf:MODEL"
+CHAT = ChatOptions()
 TRAIN, EVAL, DATA, SWEEP = TrainOptions(), EvalOptions(), DataOptions(), SweepOptions()
 
 
@@ -58,12 +63,13 @@ def run(
     training: Train = TRAIN,
     data: Data = DATA,
     scoring: Eval = EVAL,
+    chat: Chat = CHAT,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Train, survey, evaluate and report."""
-    options = vars(training) | vars(data) | vars(scoring)
+    options = vars(training) | vars(data) | vars(scoring) | vars(chat)
     _print(unmix.run(model, text, out=out, seed=seed, device=device, **options), as_json)
 
 
@@ -117,13 +123,20 @@ def evaluate(
     /,
     *,
     scoring: Eval = EVAL,
+    chat: Chat = CHAT,
+    misses: Annotated[
+        bool,
+        Parameter(help="Ask only a sample of what the latest eval got wrong: 20 of each kind."),
+    ] = False,
+    dry_run: DryRun = False,
     model: Moved = None,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Score how interpretable the latents are, beside a random dictionary."""
-    _print(unmix.evaluate(folder, model=model, seed=seed, device=device, **vars(scoring)), as_json)
+    options = vars(scoring) | vars(chat) | {"misses": misses, "dry_run": dry_run}
+    _print(unmix.evaluate(folder, model=model, seed=seed, device=device, **options), as_json)
 
 
 @app.command(sort_key=5)
@@ -161,6 +174,54 @@ def features(
 
 
 @app.command(sort_key=7)
+def explain(
+    folder: Folder,
+    latents: Annotated[
+        list[int] | None, Parameter(name="ID", help="Latents' numbers. Default: all.")
+    ] = None,
+    /,
+    *,
+    judge: Annotated[
+        str, Parameter(help=f"Who labels: {WRITER}; local finds token rules.")
+    ] = "local",
+    itself: Annotated[
+        bool, Parameter(name="--self", help="Let the run's own model explain each direction.")
+    ] = False,
+    chat: Chat = CHAT,
+    dry_run: DryRun = False,
+    model: Moved = None,
+    seed: Seed = 0,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Label latents and score the labels, or let the model explain them itself."""
+    shared: dict[str, Any] = {"model": model, "seed": seed, "device": device}
+    if not itself:
+        shared |= vars(chat) | {"judge": judge, "dry_run": dry_run}
+    elif judge != "local" or dry_run:
+        raise UnmixError("--self uses no judge, so leave out --judge and --dry-run.")
+    _print((unmix.self_explain if itself else unmix.explain)(folder, latents, **shared), as_json)
+
+
+@app.command(sort_key=8)
+def pairs(
+    concepts: Annotated[list[str], Parameter(help="Concepts, or files that list them.")],
+    /,
+    *,
+    judge: Annotated[str, Parameter(help=f"Who writes: {WRITER}.")],
+    out: Annotated[Path, Parameter(help="The new .jsonl file.")],
+    each: Annotated[int, Parameter(help="Pairs for each concept, up to 10.")] = 3,
+    chat: Chat = CHAT,
+    dry_run: DryRun = False,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Have a language model write sentence pairs for your own concepts, for eval's --pairs."""
+    options: dict[str, Any] = vars(chat) | {"each": each, "dry_run": dry_run, "device": device}
+    _print(unmix.write_pairs(concepts, judge=judge, out=out, **options), as_json)
+
+
+@app.command(sort_key=9)
 def compare(
     model: Annotated[str, MODEL],
     /,
@@ -170,12 +231,13 @@ def compare(
     sweep: Sweep = SWEEP,
     data: Data = DATA,
     scoring: Eval = EVAL,
+    chat: Chat = CHAT,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Compare recipes at equal L0, with baselines and sanity checks of the scores."""
-    options = vars(sweep) | vars(data) | vars(scoring)
+    options = vars(sweep) | vars(data) | vars(scoring) | vars(chat)
     _print(unmix.compare(model, text, out=out, seed=seed, device=device, **options), as_json)
 
 

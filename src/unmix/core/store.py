@@ -1,7 +1,9 @@
 """Files that appear whole or not at all, and that say which format they are in."""
 
+import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,6 +40,12 @@ def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def file_name(label: str, identity: object) -> str:
+    """A safe and readable stem that differs whenever either argument does."""
+    digest = hashlib.sha256(ascii((label, identity)).encode()).hexdigest()[:10]
+    return "-".join([re.sub(r"[^\w.-]", "_", label)[:60], digest])
 
 
 def plain(value: Any) -> Any:

@@ -7,7 +7,8 @@ from statistics import fmean
 
 from unmix.core.stats import Estimate, Ratio
 from unmix.evals.points import Measured
-from unmix.evals.scores import MIN_CLUSTERS, Scores, Task
+from unmix.evals.scores import MIN_CLUSTERS, Scores
+from unmix.evals.task import Task
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Both evals, asked of a dictionary and of its random baseline in the same way."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -13,13 +13,24 @@ from unmix.core.stats import Estimate, share
 from unmix.evals.contrastive import contrastive_trials
 from unmix.evals.fidelity import DENSE
 from unmix.evals.pairs import Pair
-from unmix.evals.scores import Controls, Evaluation, Task, compare
+from unmix.evals.scores import SCORES, Evaluation, compare
 from unmix.evals.sort import Sort
+from unmix.evals.task import Controls, Task
 from unmix.evals.trial import Features, Trial
 from unmix.inputs.activations import Captured
-from unmix.judges.question import Judge
+from unmix.judges.question import Judge, Question, Verdict
 from unmix.surveys.firings import Firings
 from unmix.surveys.survey import Survey
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """One dictionary's trials of each kind. They are stored, so that all judges get the same."""
+
+    trials: dict[str, list[Trial]]
+    skipped: dict[str, int]
+    dense: list[int]  # latents
+    too_rare: Estimate
 
 
 @dataclass(frozen=True)
@@ -41,13 +52,9 @@ class Paper:
     seed: int
     dense: bool = False
 
-    def answers(
-        self,
-        dictionaries: Sequence[Dictionary],
-        surveys: Sequence[Survey],
-        heldout: Captured,
-        judge: Judge,
-    ) -> Iterator[Answers]:
+    def draw(
+        self, dictionaries: Sequence[Dictionary], surveys: Sequence[Survey], heldout: Captured
+    ) -> Iterator[Drawn]:
         """For each of several dictionaries of one origin. None depends on the others."""
         model, features = heldout.model, [Features(survey) for survey in surveys]
         count, seed = self.questions, self.seed
@@ -62,20 +69,30 @@ class Paper:
                 "contrastive": contrasts,
                 "dense": sort.trials(min(count // 5, 20 * int(dense.sum())), seed, only=dense),
             }
-            tasks = _ask(judge, known, drawn, seed)
-            on_dense = {
-                "sort_random": tasks.pop("dense"),
-                "contrastive": tasks["contrastive"].about(dense),
-            }
-            too_rare = share(int((~sort.askable).sum()), len(sort.askable))
-            yield Answers(tasks, on_dense if self.dense else {}, too_rare)
+            yield Drawn(
+                {name: trials for name, (trials, _) in drawn.items()},
+                {name: skipped for name, (_, skipped) in drawn.items()},
+                np.flatnonzero(dense).tolist(),
+                share(int((~sort.askable).sum()), len(sort.askable)),
+            )
+
+    def answers(self, drawn: Drawn, sheet: "Sheet", judge: Judge) -> Answers:
+        found, dense = sheet.ask(judge, self.seed), set(drawn.dense)
+        tasks = {name: replace(task, skipped=drawn.skipped[name]) for name, task in found.items()}
+        on_dense = {
+            "sort_random": tasks.pop("dense"),
+            "contrastive": tasks["contrastive"].where(lambda trial: trial.latents[0] in dense),
+        }
+        return Answers(tasks, on_dense if self.dense else {}, drawn.too_rare)
 
     def evaluation(self, judge: Judge, ours: Answers, random: Answers) -> Evaluation:
         scores, baseline, gain = compare([ours.tasks, random.tasks])
-        controls = [
-            {name: Controls.of(task) for name, task in side.tasks.items()}
-            for side in (ours, random)
-        ]
+        controls, bounds = [], []
+        for side in (ours, random):
+            controls.append({name: Controls.of(task) for name, task in side.tasks.items()})
+            bounds.append(
+                {key: side.tasks[task].bounds(key != task) for key, (task, _) in SCORES.items()}
+            )
         return Evaluation(
             judge=judge.name,
             judge_description=judge.description,
@@ -84,6 +101,8 @@ class Paper:
             scores=scores,
             baseline=baseline,
             gain=gain,
+            bounds=bounds[0],
+            baseline_bounds=bounds[1],
             too_rare=ours.too_rare,
             baseline_too_rare=random.too_rare,
             controls=controls[0],
@@ -94,16 +113,38 @@ class Paper:
         )
 
 
-def _ask(
-    judge: Judge, features: Features, drawn: dict[str, tuple[list[Trial], int]], seed: int
-) -> dict[str, Task]:
-    questions = [features.question(trial) for trials, _ in drawn.values() for trial in trials]
-    order = np.random.default_rng([seed, 3]).permutation(len(questions))  # answers alternate
-    verdicts = judge([questions[i] for i in order])
-    if len(verdicts) != len(questions) or any(v.choice not in (1, 2, None) for v in verdicts):
-        raise UnmixError(f"The judge {judge.name} must give one verdict a question: 1, 2 or None.")
-    rest = (verdicts[i] for i in order.argsort())
-    return {
-        name: Task(trials, list(islice(rest, len(trials))), skipped)
-        for name, (trials, skipped) in drawn.items()
-    }
+class Sheet:
+    """Some trials as questions: as drawn, with the options swapped, and without examples.
+
+    Only contrastive trials go without examples: a sort question's options would then be the same.
+    """
+
+    def __init__(
+        self, trials: Mapping[str, list[Trial]], features: Features, *, swap: bool, blind: bool
+    ) -> None:
+        self.trials, self.parts = trials, list[list[Question]]()
+        for name, own in trials.items():
+            self.parts += [
+                [features.question(trial) for trial in own],
+                [features.question(trial.swapped()) for trial in own if swap],
+                [Question(((),), trial.texts) for trial in own if blind and name == "contrastive"],
+            ]
+        self.questions = [question for part in self.parts for question in part]
+
+    def ask(self, judge: Judge, seed: int) -> dict[str, Task]:
+        order = np.random.default_rng([seed, 3]).permutation(len(self.questions))  # hides patterns
+        verdicts = judge([self.questions[i] for i in order])
+        if len(verdicts) != len(order) or any(v.choice not in (1, 2, None) for v in verdicts):
+            raise UnmixError(
+                f"The judge {judge.name} must give one verdict a question: 1, 2 or None."
+            )
+        rest = (verdicts[i] for i in order.argsort())
+        parts = (list(islice(rest, len(part))) for part in self.parts)
+        return {
+            name: Task(trials, next(parts), 0, [*map(_renumbered, next(parts))], next(parts))
+            for name, trials in self.trials.items()
+        }
+
+
+def _renumbered(verdict: Verdict) -> Verdict:
+    return replace(verdict, choice=verdict.choice and 3 - verdict.choice)

@@ -1,15 +1,15 @@
 """From verdicts to scores, each beside the random dictionary's."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from unmix.core.display import Result, Table, cell
-from unmix.core.stats import Estimate, Ratio, share
-from unmix.evals.trial import SHOWN, Trial
-from unmix.judges.question import Verdict
+from unmix.core.stats import Estimate, Ratio
+from unmix.evals.agreement import Agreement
+from unmix.evals.task import Controls, Task
+from unmix.evals.trial import SHOWN
 
 # Each score's task and title.
 SCORES = {
@@ -21,51 +21,17 @@ SCORES = {
 MIN_CLUSTERS = 10  # a bootstrap over fewer is too narrow to support a claim
 
 
-@dataclass(frozen=True)
-class Task:
-    """One dictionary's trials of one kind, and the pairs skipped for want of a fair question."""
-
-    trials: list[Trial]
-    verdicts: list[Verdict]
-    skipped: int
-
-    def answered(self) -> list[tuple[Trial, Verdict]]:
-        return [(t, v) for t, v in zip(self.trials, self.verdicts, strict=True) if v.choice]
-
-    def about(self, latents: np.ndarray) -> "Task":
-        """The trials whose first latent is in the mask."""
-        kept = [i for i, trial in enumerate(self.trials) if latents[trial.latents[0]]]
-        return Task([self.trials[i] for i in kept], [self.verdicts[i] for i in kept], 0)
-
-    def ratio(self, weighted: bool) -> Ratio | None:
-        answered = self.answered()
-        weights = [trial.strength if weighted else 1.0 for trial, _ in answered]
-        right = [w * (t.answer == v.choice) for w, (t, v) in zip(weights, answered, strict=True)]
-        return Ratio.of(right, weights, [t.cluster for t, _ in answered]) if answered else None
-
-
-@dataclass(frozen=True)
-class Controls:
-    questions: int
-    unanswered: int
-    skipped: int
-    chose_first: Estimate | None  # option 1 is right in half of the questions
-
-    @classmethod
-    def of(cls, task: Task) -> "Controls":
-        choices = [verdict.choice for _, verdict in task.answered()]
-        first = share(choices.count(1), len(choices)) if choices else None
-        return cls(len(task.trials), len(task.trials) - len(choices), task.skipped, first)
-
-
 Scores = dict[str, Estimate | None]  # None where nothing could be asked
+Bounds = dict[str, tuple[float, float] | None]  # None where no answer is missing
 
 
 @dataclass(frozen=True, repr=False)
 class Evaluation(Result):
     """`gain` is `scores` minus `baseline`, the random dictionary at equal L0.
 
-    `dense_tasks` holds the questions on which a dense latent fired, if those were asked for.
+    `bounds` takes the missing answers as all wrong, and as all right. `dense_tasks` holds the
+    questions on which a dense latent fired, if those were asked for. `agreement` is with the run's
+    other evals, and is worked out when they are read.
     """
 
     judge: str
@@ -75,6 +41,8 @@ class Evaluation(Result):
     scores: Scores
     baseline: Scores
     gain: Scores
+    bounds: Bounds
+    baseline_bounds: Bounds
     too_rare: Estimate
     baseline_too_rare: Estimate
     controls: dict[str, Controls]
@@ -82,15 +50,19 @@ class Evaluation(Result):
     tasks: dict[str, Task]
     baseline_tasks: dict[str, Task]
     dense_tasks: dict[str, Task]
+    agreement: list[Agreement] = field(default_factory=list)
 
     def ratio(self, score: str) -> Ratio | None:
         return self.tasks[SCORES[score][0]].ratio(score == "contrastive_weighted")
 
     @property
+    def failures(self) -> Counter[str]:
+        every = [*self.controls.values(), *self.baseline_controls.values()]
+        return sum((Counter(controls.failures) for controls in every), Counter())
+
+    @property
     def unanswered(self) -> int:
-        return sum(
-            c.unanswered for side in (self.controls, self.baseline_controls) for c in side.values()
-        )
+        return self.failures.total()
 
     def clear(self, score: str) -> bool:
         """Whether the interval of the gain over the baseline lies above zero."""
@@ -114,7 +86,25 @@ class Evaluation(Result):
             for key, (_, title) in SCORES.items()
         ]
         columns = ["Accuracy [95%]", "Dictionary", "Random", "Verdict"]
-        return [Table(f"Interpretability (judge: {self.judge})", columns, rows, self.notes())]
+        scores = Table(f"Interpretability (judge: {self.judge})", columns, rows, self.notes())
+        return [scores, *(t for t in (self._bounds_table(), self._agreement_table()) if t.rows)]
+
+    def _bounds_table(self) -> Table:
+        rows = [
+            [title, *("{:.2f} to {:.2f}".format(*one) if one else "none missing" for one in both)]
+            for key, (_, title) in SCORES.items()
+            if any(both := (self.bounds[key], self.baseline_bounds[key]))
+        ]
+        title = "If the missing answers were all wrong, or all right"
+        return Table(title, ["Accuracy", "Dictionary", "Random"], rows)
+
+    def _agreement_table(self) -> Table:
+        rows = [
+            [a.judge, SCORES[a.task][1], f"{a.same:.2f} ({a.expected:.2f})", f"{a.lead:+.2f}"]
+            for a in self.agreement
+        ]
+        columns = ["Other judge", "Eval", "Same answer (if independent)", "This judge's lead"]
+        return Table("Agreement on the same questions", columns, rows)
 
     def notes(self) -> list[str]:
         notes = [
@@ -124,7 +114,17 @@ class Evaluation(Result):
             "the held-out text.",
         ]
         if self.unanswered:
-            notes.append(f"The judge left {self.unanswered:,} questions unanswered and unscored.")
+            kinds = ", ".join(f"{n:,} {kind}" for kind, n in self.failures.most_common())
+            notes.append(f"The judge left {self.unanswered:,} questions unscored: {kinds}.")
+        if self.failures["cut off"]:
+            notes.append(
+                "A higher --reply-tokens asks again for just the replies that were cut off."
+            )
+        if (blind := self.controls["contrastive"].no_examples) and blind.low > 0.5:
+            notes.append(
+                f"With no examples the judge scores {blind:.2f} on contrastive questions, so the "
+                "sentences themselves give part of the answer away."
+            )
         return notes
 
     def to_dict(self) -> dict[str, Any]:

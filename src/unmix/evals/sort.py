@@ -5,7 +5,7 @@ import torch
 
 from unmix.evals.trial import Features, Trial
 from unmix.inputs.tokenizer import Tokenizer
-from unmix.surveys.firings import AFTER, BEFORE, Firings
+from unmix.surveys.firings import Firings
 
 REPEAT = 8  # a query repeats a shown example if they share this many tokens in a row
 
@@ -15,9 +15,8 @@ class Sort:
 
     def __init__(self, features: Features, heldout: Firings, tokenizer: Tokenizer) -> None:
         self.features, self.heldout, self.tokenizer = features, heldout, tokenizer
-        width = features.survey.width
-        self.starts = np.searchsorted(heldout.latents.numpy(), np.arange(width + 1))
-        self.askable: np.ndarray = features.common & (np.diff(self.starts) > 0)
+        fired = np.bincount(heldout.latents.numpy(), minlength=features.survey.width) > 0
+        self.askable: np.ndarray = features.common & fired
 
     def trials(
         self, count: int, seed: int, *, nearest: bool = False, only: np.ndarray | None = None
@@ -63,24 +62,20 @@ class Sort:
         self, firing: int, silent: int, random: np.random.Generator
     ) -> tuple[str, float] | None:
         """A window round a uniformly drawn firing, in which the other latent is silent."""
-        places = self.heldout.places.numpy()
-        own = np.arange(self.starts[firing], self.starts[firing + 1])
-        other = places[self.starts[silent] : self.starts[silent + 1]]
-        alone = other.searchsorted(places[own] - BEFORE) == other.searchsorted(
-            places[own] + AFTER, "right"
-        )
+        own = self.heldout.entries(firing)
+        alone = self.heldout.silent(silent, self.heldout.places.numpy()[own])
         shown = {
             run
             for example in self.features[firing] + self.features[silent]
-            for run in _runs(example.tokens)
+            for run in runs(example.tokens)
         }
         entries = torch.from_numpy(random.permutation(own[alone])[:16])
         for ids, values in zip(*self.heldout.around(entries), strict=True):
             tokens = tuple(filter(None, self.tokenizer.pieces(ids[ids >= 0].tolist())))
-            if shown.isdisjoint(_runs(tokens)):
+            if shown.isdisjoint(runs(tokens)):
                 return "".join(tokens), self.features.strength(firing, float(values.max()))
         return None
 
 
-def _runs(tokens: tuple[str, ...]) -> list[tuple[str, ...]]:
+def runs(tokens: tuple[str, ...]) -> list[tuple[str, ...]]:
     return [tokens[i : i + REPEAT] for i in range(max(1, len(tokens) - REPEAT + 1))]

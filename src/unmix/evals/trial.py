@@ -1,6 +1,6 @@
 """A question together with what the judge must not see."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,11 @@ class Trial:
     answer: int
     strength: float
     cluster: str
+
+    def swapped(self) -> "Trial":
+        return replace(
+            self, latents=self.latents[::-1], texts=self.texts[::-1], answer=3 - self.answer
+        )
 
 
 class Features:

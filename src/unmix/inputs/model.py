@@ -152,9 +152,14 @@ class Model:
         return [found[i] for i in range(len(sites))]
 
     def logits(
-        self, texts: Inputs, *, grad: bool = False, resume: tuple[int, Tensor] | None = None
+        self,
+        texts: Inputs,
+        *,
+        grad: bool = False,
+        resume: tuple[int, Tensor] | None = None,
+        last: bool = False,
     ) -> Tensor:
-        """Float32 next-token logits [text, position, vocabulary].
+        """Float32 next-token logits [text, position, vocabulary]; with `last`, one position.
 
         `resume=(layer, h)` skips the blocks before `layer`; h is what `resid_pre.{layer}` held.
         """
@@ -173,12 +178,23 @@ class Model:
                         lambda _, args: (h, *args[1:]), prepend=True
                     )
                 )
+            if last:
+                tokens = self.tokenize(texts, for_generation=True)
+                return self._forward(tokens, grad, logits_to_keep=1).logits[:, -1:].float()
             return self._forward(self.tokenize(texts), grad).logits.float()
 
     def generate(
         self, texts: Inputs, *, max_new_tokens: int = 32, temperature: float = 0.0, seed: int = 0
     ) -> str | list[str]:
         """The continuation of a string, or of each text in a list. Temperature 0 is greedy."""
+        found = self.continue_ids(texts, max_new_tokens, temperature, seed)
+        replies = [self.tokenizer.text(ids) for ids in found]
+        return replies[0] if isinstance(texts, str) else replies
+
+    def continue_ids(
+        self, texts: Inputs, max_new_tokens: int, temperature: float = 0.0, seed: int = 0
+    ) -> list[list[int]]:
+        """Each text's new tokens, up to the one that ends it."""
         self._check_causal()
         tokens = self.tokenize(texts, for_generation=True)
         self._check_length(tokens.ids.shape[1] + max_new_tokens)
@@ -193,12 +209,9 @@ class Model:
                 pad_token_id=self.tokenizer.marker,
                 **sampling,
             )
-        special = set(self.tokenizer.wrapped.all_special_ids)
-        replies = [
-            "".join(self.tokenizer.pieces([token for token in row if token not in special]))
-            for row in out[:, tokens.ids.shape[1] :].tolist()
-        ]
-        return replies[0] if isinstance(texts, str) else replies
+        new, ends = out[:, tokens.ids.shape[1] :], self.module.generation_config.eos_token_id
+        ended = torch.isin(new, new.new_tensor([] if ends is None else ends)).cumsum(1) > 0
+        return [ids[~over].tolist() for ids, over in zip(new, ended, strict=True)]
 
     @contextmanager
     def edit(self, *edits: Edit) -> Iterator[None]:
@@ -263,8 +276,8 @@ class Model:
             vectors = step(vectors) - step(torch.zeros_like(vectors[:1]))  # leaves out the bias
         return vectors.float(), self.module.get_output_embeddings().weight.float()
 
-    def _forward(self, tokens: Tokens, grad: bool) -> Any:
-        options: dict[str, Any] = {"use_cache": False} if self.causal else {}
+    def _forward(self, tokens: Tokens, grad: bool, **options: Any) -> Any:
+        options |= {"use_cache": False} if self.causal else {}
         if not tokens.mask[:, 0].all():
             options["position_ids"] = (tokens.mask.cumsum(1) - 1).clamp(min=0)
         with self._running(grad):

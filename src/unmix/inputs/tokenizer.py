@@ -45,7 +45,7 @@ class Tokenizer:
 
     def encode(self, documents: Sequence[Document], *, reply: bool = False) -> list[list[int]]:
         """Each document's ids, without a leading marker. `reply` opens the assistant's turn."""
-        texts = {i: self._text(d, reply) for i, d in enumerate(documents) if not _is_ids(d)}
+        texts = {i: self.render(d, reply) for i, d in enumerate(documents) if not _is_ids(d)}
         encoded: list[Any] = list(documents)
         if texts:
             options = {
@@ -86,6 +86,17 @@ class Tokenizer:
         mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
         return Tokens(ids, mask, mask & ~torch.isin(ids, ids.new_tensor([self.marker, *self._end])))
 
+    @property
+    def chats_have_bos(self) -> bool:
+        """Whether the chat template itself begins with the marker."""
+        text = self.render([{"role": "user", "content": "."}], True)
+        return text.startswith(self.wrapped.decode([self.marker]))
+
+    def text(self, ids: Sequence[int]) -> str:
+        """Without special tokens."""
+        special = set(self.wrapped.all_special_ids)
+        return "".join(self.pieces([token for token in ids if token not in special]))
+
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """One string for each token, such that joining them gives the text.
 
@@ -109,7 +120,8 @@ class Tokenizer:
         )
         return whole.removeprefix(before)
 
-    def _text(self, document: Any, reply: bool) -> str:
+    def render(self, document: Any, reply: bool) -> str:
+        """A chat as its template spells it."""
         if isinstance(document, str):
             return document
         if not self.wrapped.chat_template:

@@ -19,7 +19,7 @@ from unmix.core.display import progress
 from unmix.core.example import Example
 from unmix.inputs.model import Model
 from unmix.inputs.tokenizer import Tokens
-from unmix.judges.question import Feature, Question, Verdict
+from unmix.judges.question import Feature, Judge, Question, Verdict
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 REVISION = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
@@ -29,12 +29,13 @@ SOFTNESS = 0.5  # of the maximum over a text's tokens, in standard deviations
 REFERENCE = Path(__file__).with_name("reference.txt")  # ordinary text, model-written
 
 
-class LocalJudge:
+class LocalJudge(Judge):
     name = "local"
     description = (
         "The local judge matches tokens with a small text encoder. It is not a language model "
         "judge, and its scores are not comparable with one's."
     )
+    symmetric = True
 
     def __init__(self, device: torch.device) -> None:
         self.encoder = Model.load(ENCODER, revision=REVISION, device=device)

@@ -1,12 +1,13 @@
 """What a judge is asked, and what it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from unmix.core.example import Example
 
 Feature = tuple[Example, ...]  # a latent, known to the judge only by its strongest examples
+
+UNANSWERED = "unanswered"
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Question:
     """Two features and one text: which of them fires on it? (sort)
 
     Or one feature and two texts: on which of them does it fire? (contrastive)
+    As a control, that feature may have no examples.
     """
 
     features: tuple[Feature, ...]
@@ -27,14 +29,31 @@ class Question:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Option 1 or 2; or None, for no answer, with the reason."""
+    """Option 1 or 2, with the reasoning; or None, and perhaps what kind of `failure` it was."""
 
     choice: int | None
     reason: str = ""
+    failure: str | None = None
 
 
-class Judge(Protocol):
+class Judge:
+    """Subclass this for a judge of your own."""
+
     name: str
-    description: str  # one sentence for reports
+    description = ""  # for reports
+    symmetric = False  # whether it ignores the order of the options, so one order is enough
+    repeatable = True  # whether asking again would change nothing
 
-    def __call__(self, questions: Sequence[Question]) -> list[Verdict]: ...
+    def __call__(self, questions: Sequence[Question]) -> list[Verdict]:
+        raise NotImplementedError
+
+    @property
+    def identity(self) -> str:
+        """Stored evals are found by this."""
+        return self.name
+
+    def check(self) -> None:
+        """Raise before training, if judging could not succeed after it."""
+
+    def prepare(self, questions: Iterable[Question]) -> None:
+        """Sees all of a command's questions, before they are asked a dictionary at a time."""

@@ -7,12 +7,19 @@ import base64
 import gzip
 import json
 import random
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from unmix.core import store
+from unmix.core.display import cell
 from unmix.core.example import Example
+from unmix.evals.misses import SecondLook
 from unmix.evals.scores import Evaluation
 from unmix.evals.trial import SHOWN
+from unmix.explanations.labels import RULES, Labels
+from unmix.explanations.selves import SelfExplanation
 from unmix.surveys.survey import BANDS, Survey
 
 SHARD = 128  # latents
@@ -20,9 +27,27 @@ PER_BAND = 4
 MISSES = 6  # for each eval
 
 
-def shards(survey: Survey, evaluation: Evaluation | None) -> Iterator[tuple[str, str]]:
+@dataclass(frozen=True)
+class Findings:
+    """`surveys` is empty, or the dictionary's and the baseline's. First entries lead."""
+
+    surveys: Sequence[Survey]
+    evaluations: Sequence[Evaluation]
+    second_looks: Sequence[SecondLook]
+    labels: Sequence[Labels]
+    explained: Mapping[int, SelfExplanation]
+
+
+def shards(found: Findings) -> Iterator[tuple[str, str]]:
     """(name, packed JSON): the list of latents, the judge's misses, then the latents' pages."""
-    latents = range(survey.width)
+    survey = found.surveys[0]
+    latents, labels = range(survey.width), defaultdict(list)
+    for one in found.labels:
+        for label in one.labels:
+            if label.text:
+                scores = [cell(score, ".2f") for score in (label.detection, label.baseline)]
+                labels[label.latent].append([label.text, one.author, *scores])
+    explained = {latent: store.plain(one) for latent, one in found.explained.items()}
     index = {
         "shard": SHARD,
         "tokens": survey.tokens,
@@ -30,11 +55,15 @@ def shards(survey: Survey, evaluation: Evaluation | None) -> Iterator[tuple[str,
         "maximum": [_short(value) for value in survey.maximum.tolist()],
         "firesOn": [survey.fires_on(latent) for latent in latents],
         "promotes": [survey.promotes(latent) for latent in latents],
+        "labels": labels,
+        "rules": RULES,
+        "said": {latent: one.text for latent, one in found.explained.items()},
     }
     yield "index", _pack(index)
-    yield "misses", _pack(_misses(survey, evaluation) if evaluation else {})
+    yield "misses", _pack(_misses(survey, found.evaluations[0]) if found.evaluations else {})
     for number, first in enumerate(latents[::SHARD]):
-        yield str(number), _pack([_page(survey, i) for i in latents[first : first + SHARD]])
+        own = latents[first : first + SHARD]
+        yield str(number), _pack([_page(survey, i) | {"self": explained.get(i)} for i in own])
 
 
 def _page(survey: Survey, latent: int) -> dict[str, Any]:
@@ -53,7 +82,7 @@ def _misses(survey: Survey, evaluation: Evaluation) -> dict[str, Any]:
     """A random few for each eval."""
     found = {}
     for name, task in evaluation.tasks.items():
-        wrong = [(t, v) for t, v in task.answered() if t.answer != v.choice]
+        wrong = task.misses()
         found[name] = [
             vars(trial)
             | {

@@ -1,15 +1,17 @@
 """The report: one HTML file that opens from disk and asks the network for nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import jinja2
 
 import unmix
 from unmix.core.display import Table, cell
 from unmix.evals.scores import SCORES, Evaluation
+from unmix.evals.task import Controls
+from unmix.explanations.selves import SelfExplanations
 from unmix.reports import browser, figures
 from unmix.reports.results import Surveyed, Training
-from unmix.surveys.survey import Survey
+from unmix.surveys.survey import BANDS
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("unmix.reports", "assets"),
@@ -20,13 +22,9 @@ TEMPLATES = jinja2.Environment(
 )
 
 
-def render(
-    training: Training, surveys: Sequence[Survey], evaluations: Sequence[Evaluation]
-) -> Iterator[str]:
-    """The page, a piece at a time.
-
-    `surveys` is empty, or the dictionary's and the baseline's. The first evaluation leads.
-    """
+def render(training: Training, found: browser.Findings) -> Iterator[str]:
+    """The page, a piece at a time."""
+    surveys, evaluations = found.surveys, found.evaluations
     evaluation = evaluations[0] if evaluations else None
     name = training.origin.model.short if training.origin.model else training.input
     return TEMPLATES.get_template("report.html").generate(
@@ -38,27 +36,49 @@ def render(
         evaluation=evaluation,
         others=evaluations[1:],
         controls=_controls(evaluation) if evaluation else None,
+        bands=_bands(evaluation) if evaluation else None,
+        second_looks=found.second_looks,
+        explained_links=[f"#{latent}" for latent in found.explained],
+        label_sets=found.labels,
+        explained=SelfExplanations([*found.explained.values()]),
         settings=_settings(name, training),
         titles={key: title for key, (_, title) in SCORES.items()},
         figures=figures,
-        shards=browser.shards(surveys[0], evaluation) if surveys else [],
+        shards=browser.shards(found) if surveys else [],
     )
 
 
 def _controls(evaluation: Evaluation) -> Table:
-    sides = {"": evaluation.controls, " (random)": evaluation.baseline_controls}
     rows = [
         [
-            SCORES[task][1] + suffix,
+            title,
             *(f"{n:,}" for n in (c.questions, c.unanswered, c.skipped)),
-            cell(c.chose_first, ".2f"),
+            *(cell(rate, ".2f") for rate in (c.chose_first, c.orders_agree, c.no_examples)),
         ]
-        for task in evaluation.controls
-        for suffix, controls in sides.items()
-        for c in [controls[task]]
+        for title, c in _each_task(evaluation)
     ]
-    columns = ["Eval", "Questions", "Unanswered", "Pairs skipped", "Chose option 1"]
+    columns = [
+        "Eval",
+        "Asked",
+        "Failed",
+        "Skipped",
+        "Chose option 1",
+        "Orders agree",
+        "No examples",
+    ]
     return Table("Controls", columns, rows)
+
+
+def _bands(evaluation: Evaluation) -> Table:
+    rows = [[title, *(cell(b, ".2f") for b in c.bands)] for title, c in _each_task(evaluation)]
+    edges = [f"{band / BANDS:.0%} to {(band + 1) / BANDS:.0%}" for band in range(BANDS)]
+    return Table("By activation", ["Of the maximum", *edges], rows)
+
+
+def _each_task(evaluation: Evaluation) -> Iterator[tuple[str, Controls]]:
+    for task, controls in evaluation.controls.items():
+        yield SCORES[task][1], controls
+        yield "\u2003random dictionary", evaluation.baseline_controls[task]
 
 
 def _settings(name: str, training: Training) -> dict[str, str]:

@@ -5,16 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from unmix.chat.options import ChatOptions
 from unmix.core import store
 from unmix.core.errors import UnmixError
 from unmix.core.hardware import require_disk, require_memory
+from unmix.core.options import count
 from unmix.evals.points import UNTRAINED, Design
 from unmix.inputs import pretrained
 from unmix.inputs.model import Model
 from unmix.inputs.sources import Src
-from unmix.judges.question import Judge
 from unmix.reports.comparison import Comparison
-from unmix.studies.exam import Exam
+from unmix.studies.exam import Exam, Runs
 from unmix.studies.folder import Device, RunFolder
 from unmix.studies.job import Job
 from unmix.studies.material import FromText
@@ -24,7 +25,6 @@ from unmix.studies.options import (
     EvalOptions,
     SweepOptions,
     TrainOptions,
-    count,
 )
 from unmix.studies.plan import Plan
 from unmix.studies.report import report_comparison, trained_points
@@ -39,9 +39,6 @@ def compare(
     text: Src,
     *,
     out: str | Path,
-    judge: str | Judge = EvalOptions.judge,
-    pairs: str | Path | None = None,
-    questions: int | str | None = EvalOptions.questions,
     seed: int = 0,
     device: Device = None,
     **options: Any,
@@ -52,6 +49,7 @@ def compare(
     The same call again continues, and trains only the dictionaries that `out` does not have yet.
     """
     data, home = DataOptions.take(options), RunFolder(out)
+    scoring, chat = EvalOptions.take(options), ChatOptions.take(options)
     wanted, seed = SweepOptions(**options), count(seed, "seed", MAX_SEED - 100, 0)
     home.check_writable()
     source = FromText(model, text, device, data)
@@ -59,8 +57,9 @@ def compare(
     job = Job(source, home, sweep.plans)
     if "scores" not in wanted.skip:
         job.budget.check_survey(home.path)
-        exam = Exam(judge, pairs, questions, seed, model.device, comparing=True)
+        exam = Exam(scoring, chat, home, seed, model.device, comparing=True)
         exam.check(model)
+        exam.judge.check()
     if sweep.untrained:
         size = sum(weight.nbytes for weight in model.module.parameters())
         what = "The untrained model", "Pass --skip untrained."
@@ -84,20 +83,28 @@ def conclude(home: RunFolder, exam: Exam | None, model: str | Path | Model | Non
     """Survey and score what is trained, and write the reports."""
     with home.writing():
         design = store.load_json(home.design, Design)
-        done = trained_points(home, design)
-        if not any(p.role == "recipe" for p in done):
+        if not any(point.role == "recipe" for point in trained_points(home, design)):
             raise UnmixError(
                 f"No dictionary in {home.path} trained. {min(design.failures.values())}"
             )
         if exam:
-            for untrained, where in ((False, model), (True, home.path / UNTRAINED_MODEL)):
-                if runs := [run for p, run in done.items() if (p.recipe == UNTRAINED) == untrained]:
-                    loaded = runs[0].load_model(where, exam.device)
-                    survey_together(runs, loaded, design.seed)
-                    exam.give_all(runs, loaded)
-                    shutil.rmtree(runs[0].cache, ignore_errors=True)
+            exam.give(runs := surveyed(home, model, exam.device))
+            for cache in {run.cache for run in runs}:
+                shutil.rmtree(cache, ignore_errors=True)
             home.claim("eval", {"file": exam.file}, has_work=False)
         return report_comparison(home, home.report)
+
+
+def surveyed(home: RunFolder, model: str | Path | Model | None, device: Device) -> Runs:
+    """A comparison's trained runs with their models, after surveying those that need it."""
+    design, found = store.load_json(home.design, Design), dict[RunFolder, Model]()
+    done = trained_points(home, design)
+    for untrained, where in ((False, model), (True, home.path / UNTRAINED_MODEL)):
+        if runs := [run for p, run in done.items() if (p.recipe == UNTRAINED) == untrained]:
+            loaded = runs[0].load_model(where, device)
+            survey_together(runs, loaded, design.seed)
+            found |= dict.fromkeys(runs, loaded)
+    return found
 
 
 def _untrained(home: RunFolder, model: Model, seed: int) -> Model:

@@ -1,29 +1,39 @@
 """Scoring runs with one judge and one set of questions."""
 
-import hashlib
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from unmix.chat.options import ChatOptions
 from unmix.core import store
-from unmix.core.display import note, progress
+from unmix.core.display import note, track
 from unmix.core.errors import UnmixError
-from unmix.evals.interpretability import Answers, Paper
+from unmix.core.options import count
+from unmix.evals.interpretability import Answers, Drawn, Paper, Sheet
 from unmix.evals.pairs import read_pairs
 from unmix.evals.scores import Evaluation
-from unmix.inputs.activations import Cache, Captured
+from unmix.evals.trial import Features
+from unmix.inputs.activations import Cache
 from unmix.inputs.model import Model
 from unmix.judges import load_judge
-from unmix.judges.question import Judge
-from unmix.reports.results import Training
+from unmix.judges.question import Question
 from unmix.studies.folder import RunFolder
-from unmix.studies.options import MAX_QUESTIONS, MAX_SEED, count
+from unmix.studies.options import MAX_QUESTIONS, MAX_SEED, EvalOptions
 from unmix.surveys.survey import Survey
 
-MAX_FIRINGS = 2**24  # held in memory while sort queries are drawn
 CACHE_BYTES = 2**30  # of held-out activations, while several runs are scored
+
+Runs = Mapping[RunFolder, str | Path | Model | None]  # with each one's model, or where it is now
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A dictionary's trials and its baseline's. Runs that share a baseline share its key."""
+
+    keys: list[str]
+    drawn: list[Drawn]
 
 
 class Exam:
@@ -31,26 +41,24 @@ class Exam:
 
     def __init__(
         self,
-        judge: str | Judge,
-        pairs: str | Path | None,
-        questions: int | str | None,
+        options: EvalOptions,
+        chat: ChatOptions,
+        home: RunFolder,
         seed: int,
         device: torch.device,
         *,
         comparing: bool = False,
     ) -> None:
-        if questions is None:
-            questions = 500 if comparing else 1000  # a comparison pools its runs'
-        asked = count(questions, "questions", MAX_QUESTIONS), count(seed, "seed", MAX_SEED, 0)
-        name = Path(pairs).name if pairs else "built in, model-written"
-        self.paper, self.device = Paper(read_pairs(pairs), name, *asked, comparing), device
-        self.judge = load_judge(judge, device)
-        digest = hashlib.sha256(
-            ascii((self.judge.name, self.paper.pairs, asked, comparing)).encode()
-        )
-        stem = re.sub(r"[^\w.-]", "_", self.judge.name)[:60]
-        self.file = f"{stem}-{digest.hexdigest()[:10]}.json"
-        self._answers: dict[tuple[str, str], Answers] = {}
+        usual = 500 if comparing else 1000  # a comparison pools its runs'
+        questions = count(options.questions or usual, "questions", MAX_QUESTIONS)
+        asked = questions, count(seed, "seed", MAX_SEED, 0), comparing
+        name = Path(options.pairs).name if options.pairs else "built in, model-written"
+        self.paper, self.device = Paper(read_pairs(options.pairs), name, *asked), device
+        self.judge = judge = load_judge(options.judge, chat, home.replies, device)
+        self.swap = not (judge.symmetric or options.one_order)
+        self.questions_file = store.file_name("questions", (self.paper.pairs, asked)) + ".json"
+        identity = judge.identity, self.questions_file, self.swap
+        self.file = store.file_name(judge.name, identity) + ".json"
 
     def check(self, model: Model) -> None:
         texts = [text for pair in self.paper.pairs for text in (pair.positive, pair.negative)]
@@ -58,41 +66,63 @@ class Exam:
             if len(ids) + 2 > model.max_context:
                 raise UnmixError(f"A sentence in the pairs is too long for the model: {text[:60]}…")
 
-    def done(self, run: RunFolder) -> bool:
-        path = run.evals / self.file
-        return path.exists() and not store.load_json(path, Evaluation).unanswered
+    def questions(self, runs: Runs) -> Iterator[Question]:
+        """All that the judge would be asked. Draws the trials that are not stored yet."""
+        known: dict[str, Drawn] = {}
+        left = [run for run in runs if not (run.questions / self.questions_file).exists()]
+        for run in track(left, "Drawing questions", len(left)) if len(left) > 1 else left:
+            with run.writing():
+                model = run.load_model(runs[run], self.device)
+                found = self._draw(run, model, known, CACHE_BYTES * (len(left) > 1))
+                store.save_json(run.questions / self.questions_file, found)
+        distinct = {key: (drawn, file) for run in runs for key, drawn, file in self._sides(run)}
+        return (q for drawn, file in distinct.values() for q in self._sheet(drawn, file).questions)
 
-    def give(self, run: RunFolder, model: str | Path | Model | None, cache: int = 0) -> Evaluation:
-        with run.writing():
-            if not self.done(run):
-                found = self._score(run, run.load_model(model, self.device), cache)
-                store.save_json(run.evals / self.file, found)
-            elif not cache:
-                note(f"{run.path} is already scored with these settings.")
-            run.claim("eval", {"file": self.file}, has_work=False)  # the report shows the latest
-        return store.load_json(run.evals / self.file, Evaluation)
+    def left(self, runs: Runs) -> Runs:
+        def done(path: Path) -> bool:
+            stored = self.judge.repeatable and path.exists()
+            return stored and not store.load_json(path, Evaluation).unanswered
 
-    def give_all(self, runs: Sequence[RunFolder], model: Model) -> None:
+        return {run: model for run, model in runs.items() if not done(run.evals / self.file)}
+
+    def give(self, runs: Runs) -> None:
         """A dictionary that several runs share, as they do baselines, is scored once."""
-        with progress("Scoring", len(runs), sum(done := [*map(self.done, runs)])) as advance:
-            for run, was_done in zip(runs, done, strict=True):
-                self.give(run, model, CACHE_BYTES)
-                advance(not was_done)
+        if left := self.left(runs):
+            self.judge.prepare(self.questions(left))
+        else:
+            note("This is already scored with these settings.")
+        known: dict[str, Answers] = {}
+        for run in track(left, "Scoring", len(left)) if len(left) > 1 else left:
+            with run.writing():
+                sides = self._sides(run)
+                for key, drawn, file in sides:
+                    if key not in known:
+                        known[key] = self.paper.answers(drawn, self._sheet(drawn, file), self.judge)
+                own, baseline = (known[key] for key, _, _ in sides)
+                found = self.paper.evaluation(self.judge, own, baseline)
+                store.save_json(run.evals / self.file, found)
+                if own is not baseline:
+                    del known[sides[0][0]]
+        for run in runs:
+            with run.writing():
+                run.claim("eval", {"file": self.file}, has_work=False)  # reports lead with it
 
-    def _score(self, run: RunFolder, model: Model, cache: int) -> Evaluation:
+    def _sides(self, run: RunFolder) -> list[tuple[str, Drawn, Path]]:
+        stored = store.load_json(run.questions / self.questions_file, _Stored)
+        return list(zip(stored.keys, stored.drawn, run.surveys, strict=True))
+
+    def _sheet(self, drawn: Drawn, survey: Path) -> Sheet:
+        return Sheet(drawn.trials, Features(Survey.load(survey)), swap=self.swap, blind=True)
+
+    def _draw(self, run: RunFolder, model: Model, known: dict[str, Drawn], cache: int) -> _Stored:
         self.check(model)
         pair = run.load_dictionaries(model.device)
-        keys = [(one.digest, repr(run.settings("survey"))) for one in pair]
-        new = {key: i for i, key in enumerate(keys) if key not in self._answers}
-        if new:
-            l0 = max(run.settings("train")["l0"], Training.load(run.training).l0)
-            limit = min(run.budget().heldout, int(MAX_FIRINGS / l0))
-            rows = run.surveyed_corpus().heldout
-            answers = self.paper.answers(
+        keys = [store.file_name("", (one.digest, run.settings("survey"))) for one in pair]
+        if new := {key: i for i, key in enumerate(keys) if key not in known}:
+            found = self.paper.draw(
                 [pair[i] for i in new.values()],
                 [Survey.load(run.surveys[i]) for i in new.values()],
-                Captured(model, [pair[0].site], rows, limit, Cache(run.cache, cache)),
-                self.judge,
+                run.heldout(model, Cache(run.cache, cache)),
             )
-            self._answers.update(zip(new, answers, strict=True))
-        return self.paper.evaluation(self.judge, *(self._answers[key] for key in keys))
+            known.update(zip(new, found, strict=True))
+        return _Stored(keys, [known[key] for key in keys])

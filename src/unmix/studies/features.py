@@ -10,9 +10,10 @@ from unmix.core.dictionary import Dictionary
 from unmix.core.display import Result, Table, cell
 from unmix.core.errors import UnmixError
 from unmix.core.example import Example
+from unmix.core.options import count
 from unmix.inputs.model import Model
 from unmix.studies.folder import Device, RunFolder
-from unmix.studies.options import MAX_WIDTH, count
+from unmix.studies.options import MAX_WIDTH
 from unmix.surveys.survey import Survey
 
 

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,20 @@ from unmix.core import store
 from unmix.core.dictionary import FILE as DICTIONARY
 from unmix.core.dictionary import Dictionary
 from unmix.core.errors import UnmixError, first_line
+from unmix.evals.agreement import agreements
+from unmix.evals.scores import Evaluation
+from unmix.explanations.labels import RULES, Labels
+from unmix.explanations.selves import SelfExplanation, SelfExplanations
+from unmix.inputs.activations import Cache, Captured
 from unmix.inputs.corpus import Corpus
 from unmix.inputs.model import Model
 from unmix.inputs.sources import RUN_RECORD
+from unmix.reports.results import Training
 from unmix.studies.budget import Budget
 from unmix.surveys.survey import FILE as SURVEY
 
 MEMBERS = "dictionaries"
+MAX_FIRINGS = 2**24  # on held-out text, all in memory at once
 
 Device = str | torch.device | None
 
@@ -47,6 +54,9 @@ class RunFolder:
         self.dictionaries = path / DICTIONARY, path / "baseline.safetensors"
         self.surveys = path / SURVEY, path / "baseline-survey.safetensors"
         self.training, self.evals = path / "training.json", path / "evals"
+        self.questions, self.misses = path / "questions", path / "misses"
+        self.labels, self.replies = path / "labels", path / "replies"
+        self.self_explanations = path / "self-explanations.json"
         self.report = path / "report.html"
 
     def member(self, name: str) -> "RunFolder":
@@ -130,8 +140,38 @@ class RunFolder:
         return Budget(n, shared["width"], shared["tokens"], shared.get("context", 0))
 
     def surveyed_corpus(self) -> Corpus:
-        """The survey's text. Its held-out part supplies the sort eval's queries."""
+        """The survey's text."""
         return Corpus.open(self.survey_tokens if self.survey_tokens.exists() else self.tokens)
+
+    def heldout(self, model: Model, cache: Cache | None = None) -> Captured:
+        """The survey's held-out text: as much as the budget has, if its firings fit in memory."""
+        trained = Training.load(self.training)
+        limit = min(self.budget().heldout, int(MAX_FIRINGS / max(trained.settings.l0, trained.l0)))
+        return Captured(model, [trained.origin.site], self.surveyed_corpus().heldout, limit, cache)
+
+    def evaluations(self) -> list[Evaluation]:
+        """The one asked for last comes first, with its agreement with the others."""
+        found = [
+            store.load_json(file, Evaluation) for file in self.latest_first("eval", self.evals)
+        ]
+        agreement = [a for e in found[1:] for a in agreements(found[0].tasks, e.judge, e.tasks)]
+        return [replace(first, agreement=agreement) for first in found[:1]] + found[1:]
+
+    def label_sets(self) -> list[Labels]:
+        """Language models' labels, the latest first, and then the rules."""
+        found = [
+            store.load_json(file, Labels) for file in self.latest_first("explain", self.labels)
+        ]
+        return sorted(found, key=lambda labels: labels.author == RULES)
+
+    def explained(self) -> dict[int, SelfExplanation]:
+        path = self.self_explanations
+        found = store.load_json(path, SelfExplanations).explanations if path.exists() else []
+        return {one.latent: one for one in found}
+
+    def latest_first(self, step: str, folder: Path) -> list[Path]:
+        latest = self.settings(step).get("file")
+        return sorted(folder.glob("*.json"), key=lambda file: (file.name != latest, file.name))
 
     def load_dictionaries(self, device: torch.device) -> list[Dictionary]:
         """The trained dictionary and its random baseline."""

@@ -1,14 +1,11 @@
 """The options of each step, stated once for Python and the command line. Imports no torch."""
 
-import math
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from decimal import Decimal
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from unmix.core.errors import UnmixError
+from unmix.core.options import Options, count, positive
 
 MAX_WIDTH = 2**22
 MAX_TOKENS = 10**12
@@ -18,26 +15,8 @@ MAX_DICTIONARIES = 2000
 SKIPS = ("sanity", "baselines", "untrained", "scores")
 
 
-def count(value: int | float | str, name: str, most: int, least: int = 1) -> int:
-    """A whole number, which may be written as 400k, 2M, 1.5B or 1e6."""
-    text = re.sub(r"_|,(?=\d{3}\b)", "", str(value).strip().lower())
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?(?:e\+?\d\d?)?)([kmb]?)", text)
-    number = Decimal(match[1]) * 1000 ** " kmb".index(match[2] or " ") if match else None
-    if number is None or not least <= number <= most or number != int(number):
-        raise UnmixError(
-            f"--{name} must be a whole number from {least:,} to {most:,}, not '{value}'. "
-            "Short forms such as 400k and 2M work."
-        )
-    return int(number)
-
-
-def positive(value: float | None, name: str) -> None:
-    if value is not None and not 0 < value < math.inf:
-        raise UnmixError(f"--{name} must be a number above 0, not {value}.")
-
-
 @dataclass(frozen=True, kw_only=True)
-class DataOptions:
+class DataOptions(Options):
     """How to read the input.
 
     Parameters
@@ -65,11 +44,6 @@ class DataOptions:
             count(self.context, "context", 2**15, 8)
         if not self.cache_gb >= 0:
             raise UnmixError(f"--cache-gb must be 0 or more, not {self.cache_gb}.")
-
-    @classmethod
-    def take(cls, options: dict[str, Any]) -> "DataOptions":
-        """Remove these options from a call's keywords."""
-        return cls(**{f.name: options.pop(f.name) for f in fields(cls) if f.name in options})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,22 +160,26 @@ def check_l0(l0: int, width: int) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalOptions:
+class EvalOptions(Options):
     """How to score.
 
     Parameters
     ----------
     judge
-        Who answers the questions. local needs no key.
+        Who answers: local or overlap, which need no key; anthropic:MODEL, openai:MODEL or
+        hf:MODEL; or file:PATH, to answer them yourself.
     pairs
         Your own sentence pairs: a table with columns positive, negative and concept.
     questions
         Questions for each eval and each dictionary. Default: 1,000, or 500 in a comparison.
+    one_order
+        Ask each question once, not also with its options swapped. Halves the cost.
     """
 
     judge: str = "local"
     pairs: Path | None = None
     questions: int | str | None = None
+    one_order: bool = False
 
     def __post_init__(self) -> None:
         if self.questions is not None:

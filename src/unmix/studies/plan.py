@@ -8,8 +8,9 @@ from typing import Any
 
 from unmix.core.dictionary import Origin
 from unmix.core.errors import UnmixError
+from unmix.core.options import count
 from unmix.studies.material import FromFile, FromText
-from unmix.studies.options import MAX_SEED, MAX_TOKENS, MAX_WIDTH, TrainOptions, check_l0, count
+from unmix.studies.options import MAX_SEED, MAX_TOKENS, MAX_WIDTH, TrainOptions, check_l0
 from unmix.training.penalty import PenaltyRecipe
 from unmix.training.recipe import Recipe
 from unmix.training.recipes import RECIPES, TopK

@@ -7,9 +7,11 @@ from pathlib import Path
 from unmix.core import store
 from unmix.core.display import progress, track
 from unmix.core.errors import UnmixError
+from unmix.evals.misses import SecondLook
 from unmix.evals.points import Design, Measured, Point
 from unmix.evals.scores import Evaluation
 from unmix.reports import comparison_page
+from unmix.reports.browser import Findings
 from unmix.reports.comparison import Comparison
 from unmix.reports.page import render
 from unmix.reports.results import Training
@@ -28,10 +30,9 @@ def report(folder: str | Path, *, out: str | Path | None = None) -> Path:
     run.require(run.training, "train")
     with run.writing(), progress("Writing the report", None):
         surveys = [Survey.load(file) for file in run.surveys] if run.surveys[0].exists() else []
-        latest = run.settings("eval").get("file")
-        files = sorted(run.evals.glob("*.json"), key=lambda file: (file.name != latest, file.name))
-        evaluations = [store.load_json(file, Evaluation) for file in files]
-        _write(path, render(Training.load(run.training), surveys, evaluations))
+        looks = [store.load_json(file, SecondLook) for file in sorted(run.misses.glob("*.json"))]
+        found = Findings(surveys, run.evaluations(), looks, run.label_sets(), run.explained())
+        _write(path, render(Training.load(run.training), found))
     return path.resolve()
 
 
@@ -46,7 +47,7 @@ def report_comparison(home: RunFolder, path: Path) -> Comparison:
         design, latest = store.load_json(home.design, Design), home.settings("eval").get("file")
         runs, measured = trained_points(home, design), []
         for point, run in track(runs.items(), "Writing reports", len(runs)):
-            inputs = run.record, run.training, *run.surveys, *run.evals.glob("*.json")
+            inputs = run.record, run.training, *run.surveys, *run.path.glob("*/*.json")
             if _changed(run.report) < max(map(_changed, inputs)):
                 report(run.path)
             found, file = Training.load(run.training), run.evals / (latest or "")

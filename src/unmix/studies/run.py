@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from unmix.chat.options import ChatOptions
 from unmix.inputs.model import Model
 from unmix.inputs.sources import Src
-from unmix.judges.question import Judge
 from unmix.reports.results import Run
 from unmix.studies.exam import Exam
 from unmix.studies.folder import Device
@@ -21,25 +21,26 @@ def run(
     text: Src,
     *,
     out: str | Path,
-    judge: str | Judge = EvalOptions.judge,
-    pairs: str | Path | None = None,
-    questions: int | str | None = EvalOptions.questions,
     seed: int = 0,
     device: Device = None,
     **options: Any,
 ) -> Run:
-    """From a model and some text to scored, browsable features. `options` are those of `train`.
+    """From a model and some text to scored, browsable features.
 
-    Every step's input is checked before the first begins. The same call again continues.
+    `options` are those of `train` and `evaluate`. Every step's input is checked before the first
+    begins. The same call again continues.
     """
+    scoring, chat = EvalOptions.take(options), ChatOptions.take(options)
     job = prepare(model, text, None, out, device, {"": {}}, options | {"seed": seed})
     assert isinstance(job.source, FromText)
     model = job.source.model
     job.budget.check_survey(job.home.path)
-    exam = Exam(judge, pairs, questions, seed, model.device)
+    exam = Exam(scoring, chat, job.home, seed, model.device)
     exam.check(model)
+    exam.judge.check()
 
     training = finish(job)
     survey(out, model=model, seed=seed)
-    evaluation = exam.give(job.home, model)
-    return Run(training, evaluation, report(out))
+    with job.home.writing():
+        exam.give({job.home: model})
+    return Run(training, job.home.evaluations()[0], report(out))

@@ -8,6 +8,7 @@ from typing import Any
 from unmix.core import store
 from unmix.core.display import note
 from unmix.core.errors import UnmixError
+from unmix.core.options import count
 from unmix.inputs.activations import Cache, Captured
 from unmix.inputs.corpus import Corpus, tokenise
 from unmix.inputs.model import Model
@@ -15,7 +16,7 @@ from unmix.inputs.sources import Source, Src
 from unmix.reports.results import Surveyed
 from unmix.studies.folder import Device, RunFolder
 from unmix.studies.groups import alike
-from unmix.studies.options import MAX_SEED, MAX_TOKENS, count
+from unmix.studies.options import MAX_SEED, MAX_TOKENS
 from unmix.surveys.survey import Survey
 from unmix.surveys.tally import survey_all
 

@@ -7,11 +7,12 @@ from itertools import product
 from typing import Any
 
 from unmix.core.errors import UnmixError
+from unmix.core.options import count
 from unmix.core.site import Site
 from unmix.evals.points import Point, Role
 from unmix.studies.job import snapshot_name
 from unmix.studies.material import FromText
-from unmix.studies.options import MAX_DICTIONARIES, MAX_WIDTH, SweepOptions, TrainOptions, count
+from unmix.studies.options import MAX_DICTIONARIES, MAX_WIDTH, SweepOptions, TrainOptions
 from unmix.studies.plan import Plan, find_recipe
 
 SNAPSHOTS = 4

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,6 +66,15 @@ class Firings:
             order = latents.int().argsort(stable=True)
             found.append(cls(text, tokens, latents[order], places[order], values[order]))
         return found
+
+    def entries(self, latent: int) -> np.ndarray:
+        """Where one latent's firings are in the list."""
+        return np.arange(*self.latents.numpy().searchsorted([latent, latent + 1]))
+
+    def silent(self, latent: int, places: np.ndarray) -> np.ndarray:
+        """Whether the latent is silent in the whole window round each place."""
+        own = self.places.numpy()[self.entries(latent)]
+        return own.searchsorted(places - BEFORE) == own.searchsorted(places + AFTER, "right")
 
     def around(self, entries: Tensor) -> tuple[Tensor, Tensor]:
         """Ids and that latent's activations, each [entry, LENGTH], in the entries' windows."""

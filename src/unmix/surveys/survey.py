@@ -82,6 +82,11 @@ class Survey:
         """The next tokens whose logits the latent's direction raises most, directly."""
         return [self.pieces[token] for token in self.promoted[latent].tolist()]
 
+    def ordinary(self) -> list[tuple[str, ...]]:
+        """Windows drawn at random from the text, as tokens."""
+        pieces = ((self.pieces[t] for t in row if t >= 0) for row in self.random_windows.tolist())
+        return [tuple(filter(None, row)) for row in pieces]
+
     def _top_slots(self, latent: int) -> list[int]:
         return np.flatnonzero(self.peaks.numpy()[latent, :TOP]).tolist()
 

@@ -44,11 +44,14 @@ function example([tokens, values], maximum) {
 }
 
 function row(index, latent, figure) {
+  const [label] = index.labels[latent]?.[0] ?? [];
   return make(
     "a",
     { className: "row", href: `#${latent}` },
     span("number", String(latent)),
-    span("tokens", index.firesOn[latent].slice(0, 5).map(token)),
+    label
+      ? make("span", { className: "tokens label-text", title: label }, label)
+      : span("tokens", index.firesOn[latent].slice(0, 5).map(token)),
     span("note", figure),
   );
 }
@@ -63,6 +66,35 @@ function histogram(page, maximum) {
     return bar;
   });
   return [div("histogram", bars), div("ends note", span("", "0"), span("", short(maximum)))];
+}
+
+function labels(index, latent) {
+  return (index.labels[latent] ?? []).map(([text, author, detection, baseline]) => {
+    const by = author === index.rules ? "A rule about tokens, not model-written" : `Written by ${author}`;
+    const score = detection === "n/a" ? "Not scored." : `Detection ${detection}; an unrelated label ${baseline}.`;
+    return div("meaning", div("text", text), div("note", `${by}. ${score}`));
+  });
+}
+
+function selfExplanation({ text, evidence, threshold, sweeps }) {
+  const cells = (sweep, i) => [
+    make("td", { className: "note" }, short(sweep.scales[i])),
+    make("td", { className: i === sweep.best ? "text best" : "text" }, visible(sweep.completions[i])),
+  ];
+  const titles = sweeps.flatMap((sweep) => ["Scale", `Asked to ${sweep.prompt} it`]);
+  const table = make(
+    "table",
+    {},
+    make("tr", {}, titles.map((title) => make("th", {}, title))),
+    sweeps[0].scales.map((_, i) => make("tr", {}, sweeps.flatMap((sweep) => cells(sweep, i)))),
+  );
+  const needed = `Evidence ${evidence.toFixed(1)}; one random direction in twenty passes ${threshold.toFixed(1)}.`;
+  return div(
+    "meaning wraps",
+    div("text", text === null ? "No explanation" : `“${text}”`),
+    div("note", `In the model’s own words. ${needed}`),
+    make("details", { open: true }, make("summary", {}, "Every scale, with the chosen ones marked"), div("scroll", table)),
+  );
 }
 
 function featurePage(index, latent, page) {
@@ -81,6 +113,7 @@ function featurePage(index, latent, page) {
   return [
     make("h1", {}, `Latent ${latent}`),
     div("note", summary),
+    div("meanings", labels(index, latent), page.self ? selfExplanation(page.self) : []),
     div(
       "columns",
       div("", count ? [heading("Strongest examples"), ...list(page.top)] : [], bands.reverse().flat()),
@@ -111,10 +144,10 @@ function miss(index, { latents, texts, answer, strength, reason, examples }) {
       examples[i].map((one) => example(one, index.maximum[latent])),
     );
   });
-  return div("miss", quoted, div("sides", sides), div("note", reason));
+  return div("miss", quoted, div("sides", sides), div("note text", `The judge: ${reason || "no reason given."}`));
 }
 
-// Search: a latent's number, the tokens it fires on or promotes, and its strongest examples
+// Search: a latent's number, its labels, the tokens it fires on or promotes, and its strongest examples
 
 let exampleTexts;
 async function readExampleTexts(index) {
@@ -136,7 +169,9 @@ async function matches(index, query) {
   const phrase = new RegExp(/^\w/.test(query) ? `\\b${literal}` : literal); // "war", not "toward"
   const scores = all.map((latent) => {
     const rank = index.firesOn[latent].findIndex(same);
+    const meanings = [...(index.labels[latent] ?? []).map(([text]) => text), index.said[latent] ?? ""];
     return (
+      15 * meanings.some((text) => phrase.test(text.toLowerCase())) +
       1000 * (String(latent) === query) +
       (rank < 0 ? 0 : 20 / (1 + rank)) +
       0.5 * index.promotes[latent].some(same) +

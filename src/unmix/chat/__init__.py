@@ -1,0 +1,1 @@
+"""Asking a language model: the one interface that judging, labelling and pair writing share."""

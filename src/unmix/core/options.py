@@ -1,0 +1,35 @@
+"""Checks that every set of options shares. Imports no torch."""
+
+import math
+import re
+from dataclasses import dataclass, fields
+from decimal import Decimal
+from typing import Any, Self
+
+from unmix.core.errors import UnmixError
+
+
+@dataclass(frozen=True)
+class Options:
+    @classmethod
+    def take(cls, options: dict[str, Any]) -> Self:
+        """Remove these options from a call's keywords."""
+        return cls(**{f.name: options.pop(f.name) for f in fields(cls) if f.name in options})
+
+
+def count(value: int | float | str, name: str, most: int, least: int = 1) -> int:
+    """A whole number, which may be written as 400k, 2M, 1.5B or 1e6."""
+    text = re.sub(r"_|,(?=\d{3}\b)", "", str(value).strip().lower())
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?(?:e\+?\d\d?)?)([kmb]?)", text)
+    number = Decimal(match[1]) * 1000 ** " kmb".index(match[2] or " ") if match else None
+    if number is None or not least <= number <= most or number != int(number):
+        raise UnmixError(
+            f"--{name} must be a whole number from {least:,} to {most:,}, not '{value}'. "
+            "Short forms such as 400k and 2M work."
+        )
+    return int(number)
+
+
+def positive(value: float | None, name: str) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise UnmixError(f"--{name} must be a number above 0, not {value}.")
