@@ -180,7 +180,8 @@ def test_a_giveaway_in_the_sentences_shows_without_examples(folder, tmp_path):
     rows = (f"{word} {' '.join(tiny.WORDS[:9])},{word}\n" for word in tiny.WORDS[9:39])
     (pairs := tmp_path / "pairs.csv").write_text("positive,negative\n" + "".join(rows))
     found = unmix.evaluate(folder, judge=Longer(), pairs=pairs, questions=60)
-    assert found.controls["contrastive"].no_examples.value == 1 and "give part of" in str(found)
+    assert found.controls["contrastive"].no_examples.value == 1
+    assert "give part of the answer away" in found.notes()[-1]
 
 
 def test_agreement_known_answer():

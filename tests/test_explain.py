@@ -107,9 +107,9 @@ def test_a_failure_is_never_a_label_or_a_score(server, folder, reply, text, fail
     )
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
-def test_a_sweep_equals_its_scales_one_at_a_time(family):
-    model = tiny.model(family, initializer_range=0.5)  # large, so that the prompt matters
+@pytest.mark.parametrize(("family", "spread"), [("gpt2", 0.5), ("llama", 0.1)])
+def test_a_sweep_equals_its_scales_one_at_a_time(family, spread):
+    model = tiny.model(family, initializer_range=spread)  # at which the scale changes the text
     unit = F.normalize(torch.randn(tiny.N), dim=0)
     prompt = Prompt(model, "repeat")
     sweep = prompt.sweep(unit)

@@ -15,10 +15,13 @@ from conftest import SMALL
 
 import unmix
 from unmix import UnmixError
+from unmix.chat.log import Log
 from unmix.cli import main
-from unmix.core import hardware
+from unmix.core import hardware, store
 from unmix.core.options import count
 from unmix.judges.local import ENCODER
+from unmix.studies.exam import StoredTrials
+from unmix.studies.folder import RunFolder
 
 FLAGS = [part for name, value in SMALL.items() for part in (f"--{name}", value)]
 
@@ -225,6 +228,12 @@ def test_a_run_stored_in_format_1_opens(tmp_path):
     assert unmix.Survey.load(folder).top(1)[0].text == expected["example"]
     page = unmix.report(folder).read_text("utf-8")
     assert expected["fvu"] in page and expected["sort_random"] in page
+    assert "on the misses of words" in page
+    run = RunFolder(folder)
+    assert run.label_sets()[0].labels[0].text == expected["label"]
+    assert run.explained()[1].evidence == expected["evidence"]
+    assert len(Log(next(run.replies.iterdir())).replies) == expected["replies"]
+    assert store.load_json(next(run.questions.iterdir()), StoredTrials).drawn[0].trials
 
 
 def test_nan_activations_are_refused(text_file, tmp_path):

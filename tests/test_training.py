@@ -52,7 +52,8 @@ def test_planted_features_are_recovered(planted, tmp_path, recipe):
     def recovered(dictionary):
         return ((truth @ F.normalize(dictionary.decoder, dim=1).T).amax(1) > 0.9).float().mean()
 
-    assert recovered(found.dictionary) > 0.9
+    # Matryoshka's first prefixes are narrower than the truth, which makes them mix a few features.
+    assert recovered(found.dictionary) > (0.8 if recipe == "matryoshka" else 0.9)
     assert recovered(unmix.Dictionary.load(tmp_path / "baseline.safetensors")) == 0
     assert found.fvu < 0.25 and found.heldout_baseline.fvu.value > 0.5
     assert found.l0 == pytest.approx(l0, rel=0.1) and not found.missed_l0

@@ -29,7 +29,7 @@ Runs = Mapping[RunFolder, str | Path | Model | None]  # with each one's model, o
 
 
 @dataclass(frozen=True)
-class _Stored:
+class StoredTrials:
     """A dictionary's trials and its baseline's. Runs that share a baseline share its key."""
 
     keys: list[str]
@@ -108,13 +108,15 @@ class Exam:
                 run.claim("eval", {"file": self.file}, has_work=False)  # reports lead with it
 
     def _sides(self, run: RunFolder) -> list[tuple[str, Drawn, Path]]:
-        stored = store.load_json(run.questions / self.questions_file, _Stored)
+        stored = store.load_json(run.questions / self.questions_file, StoredTrials)
         return list(zip(stored.keys, stored.drawn, run.surveys, strict=True))
 
     def _sheet(self, drawn: Drawn, survey: Path) -> Sheet:
         return Sheet(drawn.trials, Features(Survey.load(survey)), swap=self.swap, blind=True)
 
-    def _draw(self, run: RunFolder, model: Model, known: dict[str, Drawn], cache: int) -> _Stored:
+    def _draw(
+        self, run: RunFolder, model: Model, known: dict[str, Drawn], cache: int
+    ) -> StoredTrials:
         self.check(model)
         pair = run.load_dictionaries(model.device)
         keys = [store.file_name("", (one.digest, run.settings("survey"))) for one in pair]
@@ -125,4 +127,4 @@ class Exam:
                 run.heldout(model, Cache(run.cache, cache)),
             )
             known.update(zip(new, found, strict=True))
-        return _Stored(keys, [known[key] for key in keys])
+        return StoredTrials(keys, [known[key] for key in keys])
