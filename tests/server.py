@@ -37,7 +37,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.script, self.url = script, f"http://127.0.0.1:{self.server_port}"
         self.asked, self.bodies, self.batches, self.active, self.most_active = [], [], {}, set(), 0
-        self.ended, self.after_submit, self.models = True, None, None
+        self.ended, self.gone, self.after_submit, self.models = True, False, None, None
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -158,6 +158,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send(
                 {"data": [*map(server.batch, server.batches)][::-1], "has_more": False}
             )
+        if server.gone:
+            return self.send(_error(Fails(404)), 404)
         if parts[-1] == "results":
             return self.send(
                 "".join(json.dumps(r) + "\n" for r in server.batches[parts[-2]][1][::-1])

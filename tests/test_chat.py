@@ -173,6 +173,16 @@ def test_a_batch_whose_id_was_lost_is_found(server, chat):
     assert [reply.text for reply in chat(batch=True).ask(PROMPTS)] == PROMPTS == server.asked
 
 
+def test_a_batch_that_is_gone_can_be_given_up(server, chat, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(UnmixError, match="delete the line"):
+        patch.setattr(server, "gone", True)
+        chat(batch=True).ask(PROMPTS[:2])
+    (log,) = tmp_path.iterdir()
+    server.batches.clear()
+    log.write_text("\n".join(row for row in log.read_text().splitlines() if "msgbatch" not in row))
+    assert [reply.stop for reply in chat().ask(PROMPTS[:2])] == ["done"] * 2
+
+
 def test_a_server_that_drops_part_of_the_prompt_is_called_out(server, chat, capsys, monkeypatch):
     monkeypatch.setattr(server, "answer", lambda body: (Says(), 12))
     chat("openai").ask(PROMPTS[:2])

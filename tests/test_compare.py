@@ -91,7 +91,7 @@ def test_a_diverging_run_leaves_the_rest_going(model_folder, text_file, tmp_path
         def after_step(self, step, l0):
             self.decoder_bias += 10.0**step
 
-    options = TINY | {"l0": 4, "seeds": 1, "skip": ["scores", "baselines"]}
+    options = TINY | {"l0": 4, "seeds": 1, "skip": ["scores", "sanity", "baselines"]}
     found = unmix.compare(
         model_folder, text_file, out=tmp_path, recipe=[Fragile, "topk"], **options
     )
@@ -101,7 +101,7 @@ def test_a_diverging_run_leaves_the_rest_going(model_folder, text_file, tmp_path
 
 def test_a_stopped_sweep_continues_and_can_grow(model_folder, text_file, tmp_path, monkeypatch):
     def compare(out, recipe):
-        options = TINY | {"l0": 4, "seeds": 1, "skip": ["scores", "baselines"]}
+        options = TINY | {"l0": 4, "seeds": 1, "skip": ["scores", "sanity", "baselines"]}
         return unmix.compare(model_folder, text_file, out=tmp_path / out, recipe=recipe, **options)
 
     steps, step = [], Trainer.step
@@ -121,9 +121,17 @@ def test_a_stopped_sweep_continues_and_can_grow(model_folder, text_file, tmp_pat
     assert {d["verdict"] for d in whole["differences"]} <= {"needs --seeds", "cannot tell apart"}
 
 
+def test_baselines_and_scores_can_come_later(model_folder, text_file, pairs_file, tmp_path):
+    options = TINY | {"recipe": "topk", "l0": 4, "width": 32, "tokens": 8000, "out": tmp_path}
+    unmix.compare(model_folder, text_file, skip=["scores", "baselines"], **options)
+    unmix.compare(model_folder, text_file, skip=["scores", "untrained"], **options)
+    found = unmix.evaluate(tmp_path, judge="overlap", pairs=pairs_file, questions=20)
+    assert found.sanity and max(one.point.width for one in found.having("baseline")) > 32
+
+
 def test_a_grid_from_the_command_line(model_folder, text_file, tmp_path, capsys):
     flags = "--recipe topk --l0 4 --width 64 128 --tokens 5k 10k --site mlp_out.0 mlp_out.1"
-    flags += " --seeds 1 --skip scores baselines --context 32 --json"
+    flags += " --seeds 1 --skip scores sanity baselines --context 32 --json"
     main(
         [
             "compare",
@@ -143,6 +151,7 @@ def test_a_grid_from_the_command_line(model_folder, text_file, tmp_path, capsys)
     ("options", "message"),
     [
         ({"recipe": ["topk", "magic"]}, "no recipe 'magic'"),
+        ({"recipe": unmix.PenaltyRecipe}, "needs a method named forward"),
         ({"recipe": "pca"}, "among the baselines"),
         ({"l0": [4, 999]}, "--l0 999"),
         ({"l0": []}, "at least one"),

@@ -59,9 +59,9 @@ def test_fvu_is_paired_and_an_unequal_l0_earns_nothing():
     assert verdicts(runs(l0=50, missed=True), "fvu") == []
 
 
-def sanity(accuracies, random):
+def sanity(accuracies, random, seeds=2):
     roles = ["snapshot"] * (len(accuracies) - 1) + ["sanity"]
-    runs = [
+    runs = [run(answers(random, 0.7, 500)) for _ in range(seeds)] + [
         run(answers(random, p, 500), role=role, tokens=3**i)
         for i, (p, role) in enumerate(zip(accuracies, roles, strict=True))
     ]
@@ -72,5 +72,7 @@ def test_sanity_checks_pass_fail_or_cannot_say():
     random, rising = np.random.default_rng(0), [0.5, 0.6, 0.7, 0.8, 0.9]
     assert (found := sanity(rising, random)).verdict == "pass" and found.correlation.value == 1
     assert sanity(rising[::-1], random).verdict == "fail"
+    assert sanity(rising, random, seeds=1).verdict == NEEDS_SEEDS
     assert sanity(rising[:3], random).verdict == "inconclusive"
-    assert sum(sanity([0.7] * 5, random).verdict != "inconclusive" for _ in range(100)) <= 5
+    alarms = sum(sanity([0.7] * 5, random).verdict != "inconclusive" for _ in range(200))
+    assert alarms <= 16  # 5% of 200, and two standard errors

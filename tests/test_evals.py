@@ -195,6 +195,13 @@ def test_agreement_known_answer():
     )
 
 
+def test_a_judge_that_changes_with_the_order_agrees_with_itself():
+    trials = [Trial((i, 0), ("a",), 1, 1.0, str(i)) for i in range(4)]
+    tasks = {"t": Task(trials, [Verdict(1)] * 4, 0, [Verdict(2)] * 4)}
+    (found,) = agreements(tasks, "itself", tasks)
+    assert (found.same.value, found.expected) == (1, 0.5)
+
+
 def test_weighted_accuracy_known_answer():
     trials = [Trial((0,), ("a", "b"), 1, weight, str(weight)) for weight in (0.9, 0.1)]
     tasks = dict.fromkeys(

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import zlib
 
 import pytest
 import tiny
@@ -43,6 +44,8 @@ def evaluate(folder, pairs_file):
         ("ANSWER: 1\nNo, wait.\nanswer: [2]", 2),
         ("It is a month. Final answer: Feature 2 (months)", 2),
         ("ANSWER:\n1", 1),
+        ("ANSWER: 2 (Feature 2)", 2),
+        (prompts.ANSWER, None),
         ("ANSWER: 12", None),
         ("ANSWER: 1 or 2", None),
         ("ANSWER: 1\nANSWER: neither", None),
@@ -99,13 +102,15 @@ def test_a_language_model_is_quoted_asked_and_controlled(server, evaluate, folde
 
 def test_failures_are_counted_by_kind_and_bound_the_score(server, evaluate):
     replies = [Says(None, "refused"), Says("So", "cut off"), Says("Hmm."), Says("ANSWER: 1")]
-    server.script = lambda prompt: replies[len(prompt) % 4]
+    server.script = lambda prompt: replies[zlib.crc32(prompt.encode()) % 4]
     found = evaluate("openai:m", one_order=True)
     controls, score = found.controls["sort_random"], found.scores["sort_random"]
     assert set(found.failures) == {"refused", "cut off", "unparsed"} and not controls.orders_agree
     assert sum(controls.failures.values()) == controls.unanswered == 40 - score.n
     right = score.value * score.n
     assert found.bounds["sort_random"] == pytest.approx((right / 40, 1 - (score.n - right) / 40))
+    blind = found.controls["contrastive"]
+    assert blind.no_examples_unanswered + blind.no_examples.n == 40 > blind.no_examples.n
     assert "all wrong, or all right" in str(found) and "--reply-tokens" in str(found)
 
 
@@ -177,13 +182,13 @@ def test_a_person_tries_the_misses_blind(folder, finished, tmp_path):
 
 def test_written_pairs_are_checked_and_can_be_used(server, folder, tmp_path):
     replies = {
-        "good": "WITH: She felt deep thirst.\n**WITHOUT:** She felt deep calm.",
+        "good": "WITH: She woke with: thirst.\n**WITHOUT:** She woke with: calm.",
         "same": "WITH: It rains.\nWITHOUT: It rains.",
         "apart": "WITH: It rains today.\nWITHOUT: Seven ships left the old port",
         "chatty": "Sure! Here you are.",
     }
     server.script = lambda prompt: Says(replies[re.search(r'"(\w+)"', prompt)[1]])
-    (listed := tmp_path / "concepts.txt").write_text("Same\n\napart\nchatty\n")
+    (listed := tmp_path / "concepts.txt").write_text("same\n\napart\nchatty\n")
     options = {"judge": "openai:m", "out": tmp_path / "pairs.jsonl", "each": 2}
     assert unmix.write_pairs(["good", listed], dry_run=True, **options).requests == 8
     found = unmix.write_pairs(["good", listed], **options)
@@ -191,8 +196,10 @@ def test_written_pairs_are_checked_and_can_be_used(server, folder, tmp_path):
     assert found.missing == ["apart", "chatty", "same"]
     scored = unmix.evaluate(folder, judge="overlap", pairs=found.file, questions=10)
     assert set(scored.tasks["contrastive"].trials[0].texts) == {
-        "She felt deep thirst.",
-        "She felt deep calm.",
+        "She woke with: thirst.",
+        "She woke with: calm.",
     }
+    more = options | {"out": tmp_path / "more.jsonl", "each": 3}
+    assert unmix.write_pairs(["good", listed], dry_run=True, **more).requests == 4
     with pytest.raises(UnmixError, match="must be a new file"):
         unmix.write_pairs("good", **options)

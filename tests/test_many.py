@@ -51,13 +51,13 @@ def test_names_must_make_distinct_folders(text_file, tmp_path, names):
 
 def test_snapshots_are_runs_of_their_own(model_folder, text_file, pairs_file, tmp_path):
     final = unmix.train(model_folder, text_file, out=tmp_path, snapshots=2, **SMALL)
-    early, late = sorted((tmp_path / "dictionaries").iterdir(), key=lambda path: len(path.name))
+    early, late = sorted((tmp_path / "dictionaries").iterdir(), key=lambda path: path.name)
     unmix.survey(early)
     assert unmix.evaluate(early, judge=tiny.WordJudge(), pairs=pairs_file).scores["sort_random"].n
     first, second = (type(final).load(path / "training.json") for path in (early, late))
     assert first.fvu > second.fvu > final.fvu
     assert (first.tokens, second.tokens) == pytest.approx(
-        (final.tokens / 9, final.tokens / 3), rel=0.02
+        (final.tokens / 4, final.tokens / 2), rel=0.02
     )
 
 
@@ -111,5 +111,5 @@ def test_a_recipe_in_the_users_file(text_file, tmp_path):
     unmix.train(tiny.model(), text_file, out=tmp_path / "run", recipe=f"{file}:Double", **SHORT)
     sae = Dictionary.load(tmp_path / "run")
     assert (sae.recipe, sae.k) == ("Double", 8)
-    with pytest.raises(UnmixError, match="not a subclass"):
+    with pytest.raises(UnmixError, match="has no class Triple"):
         unmix.train(tiny.model(), text_file, out=tmp_path / "no", recipe=f"{file}:Triple")

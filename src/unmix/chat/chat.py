@@ -1,6 +1,7 @@
 """Many prompts in, their replies out, with nothing paid for twice."""
 
 import hashlib
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +16,7 @@ from unmix.chat.hf import HuggingFace
 from unmix.chat.log import Log
 from unmix.chat.openai import OpenAI
 from unmix.chat.options import ChatOptions
-from unmix.chat.service import Batches, Failed, Reply, Service, Throttled
+from unmix.chat.service import Batches, Failed, NotFound, Reply, Service, Throttled
 from unmix.chat.spending import CHARACTERS, Purse, Quote
 from unmix.core import store
 from unmix.core.display import note, progress
@@ -182,6 +183,13 @@ class Chat:
                 self.log.add(submitted=now, id=self.service.submit(batch, self.most_tokens))
             if not wave:
                 raise self.purse.empty()
+            if left:
+                dearest = sum(self.purse.worst(prompt) for _, prompt in left)
+                note(
+                    f"{len(left):,} requests wait for a later batch, since long replies could "
+                    f"pass the cap. A --max-cost of {math.ceil(self.purse.cap + dearest)} would "
+                    "send all at once."
+                )
             for submitted, batch in wave.items():
                 replies = self._collect(submitted)
                 for key, prompt in batch.items():
@@ -203,8 +211,14 @@ class Chat:
         )
         for one in ids:
             note(f"Waiting for {one}, at most a day. If you stop, the same command collects it.")
-            with progress("Waiting", len(keys)) as advance:
-                replies |= {k: reply for k, reply in self.service.collect(one, pause) if k in keys}
+            try:
+                with progress("Waiting", len(keys)) as advance:
+                    replies |= {k: r for k, r in self.service.collect(one, pause) if k in keys}
+            except NotFound:
+                raise UnmixError(
+                    f"The service does not know the batch {one}. Use the key that submitted it.\n"
+                    f"To give it up and pay again, delete the line that names it in {self._path}."
+                ) from None
         for key, reply in replies.items():
             if reply.stop != "error":
                 self.log.add(key=key, reply=vars(reply), most_tokens=batch["most_tokens"])

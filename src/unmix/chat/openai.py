@@ -43,8 +43,8 @@ class OpenAI(Service):
             messages=[{"role": "user", "content": prompt}],
             **{"max_completion_tokens": most_tokens} if self.official else older,
         )
-        if not found.choices:
-            raise Failed("The server's reply holds no message.")
+        if not found.choices or found.choices[0].finish_reason in ("abort", "error"):
+            raise Failed("The server broke off its reply.")
         message, usage = found.choices[0].message, found.usage
         stop = "refused" if message.refusal else STOPS.get(found.choices[0].finish_reason, "done")
         tokens = (usage.prompt_tokens, usage.completion_tokens) if usage else ()

@@ -70,6 +70,10 @@ class Failed(UnmixError):
     """One request failed, and others may not."""
 
 
+class NotFound(UnmixError):
+    """The service knows no such model or batch."""
+
+
 class Throttled(UnmixError):
     """Over a rate limit, even after retries."""
 
@@ -105,10 +109,11 @@ def refusal(name: str, status: int, what: str, said: str) -> UnmixError:
         return UnmixError(f"{message}\nThe account is out of credit or over its limit.")
     if status == 429:
         return Throttled(f"{message}\nPass a lower --rpm; the same command continues.")
+    if status == 404:
+        return NotFound(f"{message}\nCheck the model's name, and --base-url.")
     if fix := {
         401: f"The key was refused. Check {name.upper()}_API_KEY.",
         403: f"The key may not do this. Check {name.upper()}_API_KEY.",
-        404: "Check the model's name, and --base-url.",
     }.get(status):
         return UnmixError(f"{message}\n{fix}")
     return Failed(message)

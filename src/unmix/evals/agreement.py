@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 
 from unmix.core.stats import Estimate, Ratio
 from unmix.evals.task import Task, rate
+from unmix.judges.question import Verdict
 
 
 @dataclass(frozen=True)
@@ -22,16 +24,23 @@ class Agreement:
 def agreements(
     ours: Mapping[str, Task], judge: str, theirs: Mapping[str, Task]
 ) -> Iterator[Agreement]:
-    """On the trials that both answered. Where orders were swapped, each order counts half."""
+    """On the questions that both answered, order by order. A judge that was asked in one order
+    counts as giving that answer in both."""
     for name, task in ours.items():
-        other = {trial: right / n for trial, right, n in theirs[name].marks()}
-        both = [(t, right / n, other[t]) for t, right, n in task.marks() if t in other]
-        if same := rate([(trial, _agree(a, b)) for trial, a, b in both]):
+        other = dict(theirs[name].each())
+        both = [
+            (trial, a.choice == trial.answer, b.choice == trial.answer)
+            for trial, own in task.each()
+            if trial in other
+            for a, b in _by_order(own, other[trial])
+            if a.choice and b.choice
+        ]
+        if same := rate([(trial, a == b) for trial, a, b in both]):
             trials, *marks = zip(*both, strict=True)
             first, second = (Ratio.of(own, 1, [t.cluster for t in trials]) for own in marks)
-            expected = _agree(first.value, second.value)
+            expected = first.value * second.value + (1 - first.value) * (1 - second.value)
             yield Agreement(judge, name, same, expected, first.minus(second, paired=True))
 
 
-def _agree(first: float, second: float) -> float:
-    return first * second + (1 - first) * (1 - second)
+def _by_order(ours: list[Verdict], theirs: list[Verdict]) -> Iterator[tuple[Verdict, Verdict]]:
+    return zip(ours, theirs, strict=True) if len(ours) == len(theirs) else product(ours, theirs)

@@ -35,7 +35,9 @@ def prompt(concept: str, setting: str) -> str:
 
 def pair(concept: str, reply: Reply) -> Pair | str:
     """The pair, or why it is rejected."""
-    positive, negative = (prompts.last_line(tag, reply) for tag in ("with", "without"))
+    positive, negative = (
+        prompts.last_line(rf"^[\W\d]*{tag}", reply) for tag in ("with", "without")
+    )
     if not (positive and negative):
         return prompts.failure(reply)
     if max(len(positive), len(negative)) > MAX_LENGTH:

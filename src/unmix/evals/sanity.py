@@ -7,7 +7,9 @@ import numpy as np
 from scipy.stats import rankdata
 
 from unmix.core.stats import Estimate
+from unmix.evals.differences import NEEDS_SEEDS
 from unmix.evals.points import Draws, Measured
+from unmix.evals.scores import MIN_CLUSTERS
 
 CHECKS = {
     "steps": "Rises with training steps",
@@ -41,9 +43,9 @@ def series(measured: Sequence[Measured]) -> dict[str, dict[Measured, float]]:
 
 
 def checks(measured: Sequence[Measured], draws: Draws, score: str) -> Iterator[Check]:
-    deviation = draws.seed_spread(measured[0].point.setting)[0]
+    deviation, freedom = draws.seed_spread(measured[0].point.setting)
     for check, along in series(measured).items():
-        scored = [one for one in along if one in draws.values]
+        scored = [one for one in along if draws.clusters.get(one, 0) >= MIN_CLUSTERS]
         if len(scored) < FEWEST:
             if along:
                 yield Check(check, score, None, "inconclusive")
@@ -57,7 +59,9 @@ def checks(measured: Sequence[Measured], draws: Draws, score: str) -> Iterator[C
         value = float(_spearman(x, values[None])[0])
         low, high = np.quantile(_spearman(x, values + noise), [0.025, 0.975]).tolist()
         found = Estimate(value, min(low, value), max(high, value), len(scored))
-        verdict = "pass" if found.low > 0 else "fail" if found.high < 0 else "inconclusive"
+        verdict = "inconclusive"
+        if found.low > 0 or found.high < 0:
+            verdict = NEEDS_SEEDS if not freedom else "pass" if value > 0 else "fail"
         yield Check(check, score, found, verdict)
 
 

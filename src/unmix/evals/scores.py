@@ -116,6 +116,10 @@ class Evaluation(Result):
         if self.unanswered:
             kinds = ", ".join(f"{n:,} {kind}" for kind, n in self.failures.most_common())
             notes.append(f"The judge left {self.unanswered:,} questions unscored: {kinds}.")
+        if missing := self.controls["contrastive"].no_examples_unanswered:
+            notes.append(
+                f"The judge gave no answer to {missing:,} control questions without examples."
+            )
         if self.failures["cut off"]:
             notes.append(
                 "A higher --reply-tokens asks again for just the replies that were cut off."

@@ -78,6 +78,7 @@ class Controls:
     chose_first: Estimate | None  # option 1 is right in half of the questions
     orders_agree: Estimate | None
     no_examples: Estimate | None
+    no_examples_unanswered: int
     bands: list[Estimate | None]
 
     @classmethod
@@ -97,6 +98,7 @@ class Controls:
                 [(t, own[0] == own[1]) for t, own in choices if own[1:] and all(own)]
             ),
             no_examples=Task(task.trials, task.blind, 0).accuracy() if task.blind else None,
+            no_examples_unanswered=sum(not verdict.choice for verdict in task.blind),
             bands=[_band(task, band).accuracy() for band in range(BANDS)],
         )
 

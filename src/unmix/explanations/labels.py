@@ -179,7 +179,7 @@ def _labelling(examples: Feature) -> str:
 
 
 def _label(reply: Reply) -> str | None:
-    found = prompts.last_line("label", reply)
+    found = prompts.last_line(r"\blabel", reply)
     return found[:LONGEST] if found else None
 
 
@@ -195,7 +195,7 @@ def _detection(label: str, test: Test) -> str:
 
 
 def _detected(test: Test, reply: Reply) -> Estimate | None:
-    line = prompts.last_line("answer", reply)
+    line = prompts.last_line(r"\banswer", reply)
     if not line or not re.fullmatch(r"(?i)\W*(none|(\d{1,3}\b([ ,;]|and)*)+)\W*", line):
         return None
     chosen, numbers = set(map(int, re.findall(r"\d+", line))), range(1, len(test.windows) + 1)

@@ -48,6 +48,10 @@ class FileJudge(Judge):
         if not (self.path.exists() or self.path.suffix.lower() in (*files.TEXT, ".jsonl")):
             raise UnmixError("Name a file: judge's file .md or .txt for a person, or .jsonl.")
 
+    @property
+    def identity(self) -> str:
+        return str(self.path.resolve())
+
     def prepare(self, questions: Iterable[Question]) -> None:
         by_id = {_id(question): question for question in questions}
         if not self.path.exists():

@@ -10,6 +10,7 @@ from unmix.judges.question import Judge, Question, Verdict
 
 class ChatJudge(Judge):
     description = "A language model reads each question afresh, gives its reasons, and answers."
+    repeatable = False  # the saved replies decide, and reading them again costs nothing
 
     def __init__(self, chat: Chat) -> None:
         self.chat, self.name = chat, chat.name

@@ -61,7 +61,7 @@ class Comparison(Result):
             for one in self.having("recipe")
             if one.missed_l0
         ]
-        if any(one.verdict == NEEDS_SEEDS for one in self.differences):
+        if NEEDS_SEEDS in [d.verdict for d in self.differences] + [c.verdict for c in self.sanity]:
             found.append("One seed cannot show the spread between seeds. Pass --seeds 2 or more.")
         if unanswered := sum(one.evaluation.unanswered for one in self.measured if one.evaluation):
             found.append(f"The judge left {unanswered:,} questions unanswered and unscored.")
@@ -75,7 +75,7 @@ class Comparison(Result):
             label = {
                 "recipe": f"{point.recipe}, seed {point.seed}",
                 "baseline": BASELINES.get(point.recipe, "")
-                + f" at {point.site}" * (point.recipe == "neurons"),
+                + f" at {point.site}" * (point.site != self.measured[0].point.site),
             }.get(point.role, f"{point.width:,} latents, {point.tokens:,} tokens")
             rows.append(
                 [

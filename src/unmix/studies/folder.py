@@ -55,7 +55,7 @@ class RunFolder:
         self.surveys = path / SURVEY, path / "baseline-survey.safetensors"
         self.training, self.evals = path / "training.json", path / "evals"
         self.questions, self.misses = path / "questions", path / "misses"
-        self.labels, self.replies = path / "labels", path / "replies"
+        self.labels, self.replies = path / "labels", self.home.path / "replies"
         self.self_explanations = path / "self-explanations.json"
         self.report = path / "report.html"
 

@@ -47,7 +47,8 @@ class Job:
         self.sites = list(dict.fromkeys(s for p in every for s in (p.origin.site, p.origin.target)))
         widths = [source.width(site) for site in self.sites]
         sizes = [plan.size for plan in every for _ in range(1 + len(plan.snapshots))]
-        widest, longest = max(p.settings.width for p in every), max(p.tokens for p in every)
+        leading = [plan for plan in every if plan.recipe] or every  # baselines may join later
+        widest, longest = max(p.settings.width for p in leading), max(p.tokens for p in leading)
         self.budget = Budget(max(widths), widest, longest, source.context, len(sizes))
         if left := [plan.size for run, plan in self._outputs() if not run.training.exists()]:
             self.budget.check_training(source.device, home.path, source.size, left, widths)

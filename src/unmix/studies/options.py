@@ -73,7 +73,7 @@ class TrainOptions:
     auxk
         Add the AuxK loss, which revives dead latents in the TopK family.
     snapshots
-        Also keep this many earlier dictionaries, each at a third of the next one's tokens.
+        Also keep this many earlier dictionaries, each at half of the next one's tokens.
     """
 
     site: str | None = None

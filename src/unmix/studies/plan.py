@@ -18,7 +18,6 @@ from unmix.training.settings import Settings
 
 BASELINES = ("neurons", "pca", "random")
 L0 = 32
-SNAPSHOT_RATIO = 3
 
 
 @dataclass(frozen=True)
@@ -65,9 +64,7 @@ class Plan:
             rate_factor=recipe.rate_factor if recipe else 1.0,
         )
         settings = replace(settings, rate=options.rate or settings.rate)
-        earlier = (
-            settings.steps // SNAPSHOT_RATIO ** (i + 1) for i in range(int(options.snapshots))
-        )
+        earlier = (settings.steps // 2 ** (i + 1) for i in range(int(options.snapshots)))
         size = 4 * width * (n + source.width(origin.target))
         return cls(name, recipe, origin, settings, tokens, sorted(set(earlier) - {0}), size)
 
@@ -95,7 +92,11 @@ def find_recipe(recipe: str | type[Recipe]) -> tuple[str, type[Recipe] | None]:
             raise UnmixError(f"There is no recipe '{recipe}'.\nUse {choices}, or FILE.py:CLASS.")
         if not (path := Path(file).expanduser()).is_file():
             raise UnmixError(f"There is no file {file} to read the recipe from.")
-        found = runpy.run_path(str(path)).get(name)
+        if (found := runpy.run_path(str(path)).get(name)) is None:
+            raise UnmixError(f"{file} has no class {name}.")
     if not (isinstance(found, type) and issubclass(found, Recipe)):
         raise UnmixError(f"The recipe {recipe} is not a subclass of unmix.Recipe.")
+    for method in ("forward", "finish"):
+        if getattr(found, method) is getattr(Recipe, method):
+            raise UnmixError(f"The recipe {found.__name__} needs a method named {method}.")
     return next((name for name, known in RECIPES.items() if known is found), found.__name__), found

@@ -15,7 +15,7 @@ from unmix.studies.material import FromText
 from unmix.studies.options import MAX_DICTIONARIES, MAX_WIDTH, SweepOptions, TrainOptions
 from unmix.studies.plan import Plan, find_recipe
 
-SNAPSHOTS = 4
+SNAPSHOTS = 4  # the first, at a sixteenth of the steps, comes after λ has risen to its value
 WIDTHS = (1 / 16, 1 / 8, 1 / 4, 1 / 2)  # of the first width, in the sanity check
 
 
@@ -52,7 +52,7 @@ class Sweep:
 
         first, base = next(iter(self.plans.values())), settings[0]
         self.untrained: dict[str, Any] | None = None
-        if not {"sanity", "scores"} & set(options.skip):
+        if "sanity" not in options.skip:
             fixed = base | {"recipe": "l1", "coefficient": options.coefficient}
             self._add("sanity", **fixed, snapshots=SNAPSHOTS)
             for width in (int(first.settings.width * factor) for factor in WIDTHS):

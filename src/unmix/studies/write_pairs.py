@@ -1,6 +1,7 @@
 """`unmix pairs`: contrastive pairs for the user's own concepts."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from unmix.evals import pair_writing
 from unmix.evals.pairs import MAX_LENGTH, MAX_PAIRS, Pair
 from unmix.inputs import files
 from unmix.studies.folder import Device
+
+REPLIES = ".unmix-replies"  # beside the file, so that a second list asks only for what is new
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,12 +63,13 @@ def write_pairs(
     if path.exists() or path.suffix.lower() != ".jsonl":
         raise UnmixError(f"--out must be a new file that ends in .jsonl, unlike {path}.")
     given = [concepts] if isinstance(concepts, str | Path) else concepts
-    names = [*{c.strip().lower(): 0 for one in given for c in _concepts(one) if c.strip()}]
+    listed = filter(None, (name.strip() for one in given for name in _concepts(one)))
+    names = list(dict.fromkeys(listed))
     if not 0 < len(names) * each <= MAX_PAIRS or max(map(len, names)) > MAX_LENGTH:
         raise UnmixError(
             f"Give 1 to {MAX_PAIRS // each:,} concepts, of up to {MAX_LENGTH:,} characters each."
         )
-    chat = Chat(judge, ChatOptions(**options), path.with_suffix(".replies"), pick_device(device))
+    chat = Chat(judge, ChatOptions(**options), path.with_name(REPLIES), pick_device(device))
     asked = [(name, setting) for name in names for setting in pair_writing.SETTINGS[:each]]
     prompts = [pair_writing.prompt(*one) for one in asked]
     if dry_run:
@@ -85,6 +89,8 @@ def write_pairs(
 
 def _concepts(given: str | Path) -> list[str]:
     if isinstance(given, str) and files.kind(Path(given)) not in files.TEXT + files.TABLES:
+        if os.path.isfile(given):  # noqa: PTH113, as Path raises on a long concept
+            raise UnmixError(f"Cannot read concepts from {given}. Save it as .txt or .csv.")
         return [given]
     if files.kind(path := Path(given).expanduser()) in files.TEXT:
         with files.open_text(path) as text:
