@@ -21,7 +21,7 @@ LATENTS, TOP, TARGET = 100, 3, 5.0
 
 
 def speed_up(model):
-    """The whole sweep with its scoring, against generation alone at one scale after another."""
+    """The whole sweep with its scoring, against generating at one scale after another."""
     unit, batched, looped = torch.nn.functional.normalize(torch.randn(768), dim=0), 0, 0
     for prompt in (Prompt(model, name) for name in PROMPTS):
         start = time.perf_counter()
@@ -64,7 +64,7 @@ def measure(run, model):
 model = unmix.Model.load("openai-community/gpt2")
 met = speed_up(model) >= TARGET
 own = {name: {"site": site} for name, site in SITES.items()}
-unmix.train_many(model, sys.argv[1], own, out=sys.argv[2], width=4096, l0=32, tokens="500k")
+unmix.train_many(model, sys.argv[1], own, out=sys.argv[2], width=4096, l0=32, tokens="300k")
 for name, site in SITES.items():
     run = RunFolder(sys.argv[2]).member(name)
     unmix.survey(run.path, model=model)

@@ -124,6 +124,10 @@ def test_a_sweep_equals_its_scales_one_at_a_time(family, spread):
         with model.sites.blocks[1].register_forward_pre_hook(inject):
             late = model.capture(prompt.ids, "resid_post.2")[0, -1]
             text = model.generate(prompt.ids, max_new_tokens=NEW_TOKENS)[0]
+            log_p = model.logits(prompt.ids)[:, -1].log_softmax(1)
+        torch.testing.assert_close(
+            prompt.complete(scale * unit[None]).log_p, log_p, atol=1e-3, rtol=0
+        )
         return float(F.cosine_similarity(late, unit, dim=0)), text
 
     for i in (0, 15, 31):

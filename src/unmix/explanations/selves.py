@@ -7,6 +7,7 @@ here scales follow the residual norm, and the test is calibrated on random direc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -85,6 +86,15 @@ class SelfExplanations(Result):
         return [Table("Self-explanations", columns, rows, notes), *link]
 
 
+class Completed(NamedTuple):
+    """For each vector: the text, the first token's log probabilities, and the late activation
+    that predicted it."""
+
+    texts: list[str]
+    log_p: Tensor
+    late: Tensor
+
+
 class Prompt:
     """Its placeholders' activations are replaced by a vector, a different one in each row."""
 
@@ -103,7 +113,7 @@ class Prompt:
         norms = model.capture(self.ids, self.site)[0, 1:].norm(dim=1)
         self.scales = SCALES.to(norms) * norms.median()
         mean = model.module.get_input_embeddings().weight.detach().float().mean(0)
-        self.log_q = self._predict(F.normalize(mean, dim=0)[None])[0]
+        self.log_q = self.complete(F.normalize(mean, dim=0)[None]).log_p
         self.empty = self._reached(torch.zeros_like(mean)[None])
 
     def similarity(self, unit: Tensor) -> Tensor:
@@ -112,17 +122,23 @@ class Prompt:
         return self._similarity(unit, self._reached(self.scales[:, None] * unit))
 
     def sweep(self, unit: Tensor) -> Sweep:
-        vectors = self.scales[:, None] * unit
-        log_p, late = self._predict(vectors)
+        texts, log_p, late = self.complete(self.scales[:, None] * unit)
         similarity, surprise = self._similarity(unit, late), -(log_p.exp() * self.log_q).sum(1)
         rank = WEIGHTS[0] * _stretched(similarity) - WEIGHTS[1] * _stretched(surprise)
         scales, best = self.scales.tolist(), int(rank.argmax())
-        return Sweep(self.name, scales, similarity.tolist(), self.complete(vectors), best)
+        return Sweep(self.name, scales, similarity.tolist(), texts, best)
 
-    def complete(self, vectors: Tensor) -> list[str]:
-        with self.model.edit(self._injecting(vectors)):
-            found = self.model.continue_ids(self.ids.expand(len(vectors), -1), NEW_TOKENS)
-        return [*map(self.model.tokenizer.text, found)]
+    def complete(self, vectors: Tensor) -> Completed:
+        model, late = self.model, []
+
+        def keep(h: Tensor) -> Tensor:
+            late.append(h[:, -1])
+            return h
+
+        edits = self._injecting(vectors), Apply(self.late, keep)
+        with model.edit(*edits), model.watch_logits() as logits:
+            found = model.continue_ids(self.ids.expand(len(vectors), -1), NEW_TOKENS)
+        return Completed([*map(model.tokenizer.text, found)], logits[0].log_softmax(1), late[0])
 
     def _similarity(self, unit: Tensor, late: Tensor) -> Tensor:
         return (F.normalize(late, dim=1) - F.normalize(self.empty, dim=1)) @ unit
@@ -130,17 +146,6 @@ class Prompt:
     def _reached(self, vectors: Tensor) -> Tensor:
         with self.model.edit(self._injecting(vectors)):
             return self.model.capture(self.ids.expand(len(vectors), -1), self.late)[:, -1]
-
-    def _predict(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        late = []
-
-        def keep(h: Tensor) -> Tensor:
-            late.append(h[:, -1])
-            return h
-
-        with self.model.edit(self._injecting(vectors), Apply(self.late, keep)):
-            logits = self.model.logits(self.ids.expand(len(vectors), -1), last=True)
-        return logits[:, 0].log_softmax(1), late[0]
 
     def _injecting(self, vectors: Tensor) -> Apply:
         def inject(h: Tensor) -> Tensor:

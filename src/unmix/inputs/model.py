@@ -152,14 +152,9 @@ class Model:
         return [found[i] for i in range(len(sites))]
 
     def logits(
-        self,
-        texts: Inputs,
-        *,
-        grad: bool = False,
-        resume: tuple[int, Tensor] | None = None,
-        last: bool = False,
+        self, texts: Inputs, *, grad: bool = False, resume: tuple[int, Tensor] | None = None
     ) -> Tensor:
-        """Float32 next-token logits [text, position, vocabulary]; with `last`, one position.
+        """Float32 next-token logits [text, position, vocabulary].
 
         `resume=(layer, h)` skips the blocks before `layer`; h is what `resid_pre.{layer}` held.
         """
@@ -178,9 +173,6 @@ class Model:
                         lambda _, args: (h, *args[1:]), prepend=True
                     )
                 )
-            if last:
-                tokens = self.tokenize(texts, for_generation=True)
-                return self._forward(tokens, grad, logits_to_keep=1).logits[:, -1:].float()
             return self._forward(self.tokenize(texts), grad).logits.float()
 
     def generate(
@@ -212,6 +204,15 @@ class Model:
         new, ends = out[:, tokens.ids.shape[1] :], self.module.generation_config.eos_token_id
         ended = torch.isin(new, new.new_tensor([] if ends is None else ends)).cumsum(1) > 0
         return [ids[~over].tolist() for ids, over in zip(new, ended, strict=True)]
+
+    @contextmanager
+    def watch_logits(self) -> Iterator[list[Tensor]]:
+        """A list that gains the last position's logits at each step of a generation."""
+        steps: list[Tensor] = []
+        with self.module.register_forward_hook(
+            lambda _, __, output: steps.append(output.logits[:, -1].float())
+        ):
+            yield steps
 
     @contextmanager
     def edit(self, *edits: Edit) -> Iterator[None]:
@@ -276,8 +277,8 @@ class Model:
             vectors = step(vectors) - step(torch.zeros_like(vectors[:1]))  # leaves out the bias
         return vectors.float(), self.module.get_output_embeddings().weight.float()
 
-    def _forward(self, tokens: Tokens, grad: bool, **options: Any) -> Any:
-        options |= {"use_cache": False} if self.causal else {}
+    def _forward(self, tokens: Tokens, grad: bool) -> Any:
+        options: dict[str, Any] = {"use_cache": False} if self.causal else {}
         if not tokens.mask[:, 0].all():
             options["position_ids"] = (tokens.mask.cumsum(1) - 1).clamp(min=0)
         with self._running(grad):

@@ -48,8 +48,8 @@ def render(comparison: Comparison, home: Path, figure_folder: Path) -> Iterator[
     )
 
 
-def _findings(comparison: Comparison, setting: str) -> Iterator[tuple[str, str]]:
-    """For each headline measure, its differences in a sentence."""
+def _findings(comparison: Comparison, setting: str) -> Iterator[tuple[str, list[str]]]:
+    """For each headline measure, its differences in sentences."""
     for measure, title in HEADLINE.items():
         found = [
             d
@@ -66,7 +66,7 @@ def _findings(comparison: Comparison, setting: str) -> Iterator[tuple[str, str]]
         if ties := sum(d.verdict == UNDECIDED for d in found):
             said.append(f"Cannot tell apart: {ties} of {len(found)} pairs.")
         if said:
-            yield title, " ".join(said)
+            yield title, said
 
 
 def as_csv(rows: list[dict[str, Any]]) -> str:
