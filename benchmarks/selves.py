@@ -41,7 +41,7 @@ def names(text, tokens):
 
 def measure(run, model):
     survey = unmix.Survey.load(run.path)
-    common = [latent for latent in range(survey.width) if len(survey.top(latent)) == 10]
+    common = [latent for latent in range(survey.width) if len(survey.top(latent)) >= 10]
     chosen = random.Random(0).sample(common, LATENTS)
     if left := [latent for latent in chosen if latent not in run.explained()]:
         unmix.self_explain(run.path, left, model=model)
@@ -56,6 +56,10 @@ def measure(run, model):
         own = share(sum(map(names, texts, tops)), LATENTS)
         shuffled = share(sum(map(names, texts, tops[1:] + tops[:1])), LATENTS)
         print(f"The {title} names a top token: {own:.2f}; of another latent: {shuffled:.2f}")
+    for name in PROMPTS:
+        texts = [answer(s.completions[s.best]) for o in found for s in o.sweeps if s.prompt == name]
+        own, other = (sum(map(names, texts, order)) for order in (tops, tops[1:] + tops[:1]))
+        print(f"Whatever the evidence, '{name}' names one for {own}; another latent's for {other}")
     for one, text, top in zip(found, best, tops, strict=True):
         kind = "withheld" if one.text is None else "named" if names(text, top) else "not named"
         print(f"  {one.latent:5} {kind:10}{one.sweeps[0].prompt:7}{text!r:40} {one.label}")

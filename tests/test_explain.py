@@ -107,27 +107,28 @@ def test_a_failure_is_never_a_label_or_a_score(server, folder, reply, text, fail
     )
 
 
-@pytest.mark.parametrize(("family", "spread"), [("gpt2", 0.5), ("llama", 0.1)])
-def test_a_sweep_equals_its_scales_one_at_a_time(family, spread):
-    model = tiny.model(family, initializer_range=spread)  # at which the scale changes the text
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_sweep_equals_its_scales_one_at_a_time(family):
+    model = tiny.model(family, initializer_range=0.5)  # large, so that the prompt matters
     unit = F.normalize(torch.randn(tiny.N), dim=0)
     prompt = Prompt(model, "repeat")
     sweep = prompt.sweep(unit)
     places = prompt.ids[0] == tiny.tokenizer().convert_tokens_to_ids("X")
-    assert places.sum() == 5 and len(set(sweep.completions)) > 1
+    vectors = 100 * torch.randn(8, tiny.N)
+    texts = prompt.complete(vectors)[0]
+    assert places.sum() == 5 and len(set(texts)) > 1
+    assert texts == [prompt.complete(vector[None])[0][0] for vector in vectors]
 
     def alone(scale):
         def inject(_, args):
-            h = args[0] if args[0].shape[1] == 1 else (scale * unit).where(places[:, None], args[0])
+            h = args[0].clone()
+            if h.shape[1] > 1:
+                h[0, places] = prompt.usual + scale * unit
             return h, *args[1:]
 
         with model.sites.blocks[1].register_forward_pre_hook(inject):
             late = model.capture(prompt.ids, "resid_post.2")[0, -1]
             text = model.generate(prompt.ids, max_new_tokens=NEW_TOKENS)[0]
-            log_p = model.logits(prompt.ids)[:, -1].log_softmax(1)
-        torch.testing.assert_close(
-            prompt.complete(scale * unit[None]).log_p, log_p, atol=1e-3, rtol=0
-        )
         return float(F.cosine_similarity(late, unit, dim=0)), text
 
     for i in (0, 15, 31):

@@ -2,12 +2,12 @@
 
 After Kharlapenko et al. (2024). Their scales and their test for failure belong to one model, so
 here scales follow the residual norm, and the test is calibrated on random directions.
+docs/explain.md gives the other two departures.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,11 +25,11 @@ PROMPTS = {
     "define": ('What does the word "X" mean?', 'In short, the meaning of the word "X" is "'),
     "repeat": ('Say the word "X" four times.', 'The word "X", four times: "X", "X", "X", "'),
 }
-SCALES = torch.logspace(-2, 3, 32, base=2)  # times the usual norm where the vector goes in
+SCALES = torch.logspace(-3, 1, 32, base=2)  # times the usual norm where the vector goes in
 NEW_TOKENS = 10
 LAYER, LATE = 2, 16 / 18  # where it goes in; the share of the depth at which it is looked for
 RANDOM = 39  # directions; one in twenty beats all but the best of them
-WEIGHTS = 0.4, 0.6  # of self-similarity and of cross-entropy, in choosing a scale
+USUAL = 64  # tokens, averaged to stand for no word in particular
 
 
 @dataclass(frozen=True)
@@ -86,17 +86,8 @@ class SelfExplanations(Result):
         return [Table("Self-explanations", columns, rows, notes), *link]
 
 
-class Completed(NamedTuple):
-    """For each vector: the text, the first token's log probabilities, and the late activation
-    that predicted it."""
-
-    texts: list[str]
-    log_p: Tensor
-    late: Tensor
-
-
 class Prompt:
-    """Its placeholders' activations are replaced by a vector, a different one in each row."""
+    """Its placeholders become an average token plus a vector, a different one in each row."""
 
     def __init__(self, model: Model, name: str) -> None:
         question, text = PROMPTS[name]
@@ -112,9 +103,12 @@ class Prompt:
         self.late = Site("resid_post", round(LATE * depth) - 1)
         norms = model.capture(self.ids, self.site)[0, 1:].norm(dim=1)
         self.scales = SCALES.to(norms) * norms.median()
-        mean = model.module.get_input_embeddings().weight.detach().float().mean(0)
-        self.log_q = self.complete(F.normalize(mean, dim=0)[None]).log_p
-        self.empty = self._reached(torch.zeros_like(mean)[None])
+        # Tokens from the commoner half of the vocabulary, each in the placeholder's stead.
+        others = self.ids.repeat(USUAL, 1)
+        spaced = torch.linspace(0, model.tokenizer.vocabulary / 2, USUAL + 1)[1:, None]
+        others[:, self.places] = spaced.to(others)
+        self.usual = model.capture(others, self.site)[:, self.places].mean(0)
+        self.empty = self._reached(torch.zeros_like(self.usual[:1]))
 
     def similarity(self, unit: Tensor) -> Tensor:
         """For each scale: the direction's cosine with the last position's late activation, less
@@ -122,23 +116,22 @@ class Prompt:
         return self._similarity(unit, self._reached(self.scales[:, None] * unit))
 
     def sweep(self, unit: Tensor) -> Sweep:
-        texts, log_p, late = self.complete(self.scales[:, None] * unit)
-        similarity, surprise = self._similarity(unit, late), -(log_p.exp() * self.log_q).sum(1)
-        rank = WEIGHTS[0] * _stretched(similarity) - WEIGHTS[1] * _stretched(surprise)
-        scales, best = self.scales.tolist(), int(rank.argmax())
-        return Sweep(self.name, scales, similarity.tolist(), texts, best)
+        texts, late = self.complete(self.scales[:, None] * unit)
+        similarity = self._similarity(unit, late)
+        best = int(similarity.argmax())
+        return Sweep(self.name, self.scales.tolist(), similarity.tolist(), texts, best)
 
-    def complete(self, vectors: Tensor) -> Completed:
+    def complete(self, vectors: Tensor) -> tuple[list[str], Tensor]:
+        """For each vector, the completion and the late activation that began it."""
         model, late = self.model, []
 
         def keep(h: Tensor) -> Tensor:
             late.append(h[:, -1])
             return h
 
-        edits = self._injecting(vectors), Apply(self.late, keep)
-        with model.edit(*edits), model.watch_logits() as logits:
+        with model.edit(self._injecting(vectors), Apply(self.late, keep)):
             found = model.continue_ids(self.ids.expand(len(vectors), -1), NEW_TOKENS)
-        return Completed([*map(model.tokenizer.text, found)], logits[0].log_softmax(1), late[0])
+        return [*map(model.tokenizer.text, found)], late[0]
 
     def _similarity(self, unit: Tensor, late: Tensor) -> Tensor:
         return (F.normalize(late, dim=1) - F.normalize(self.empty, dim=1)) @ unit
@@ -151,7 +144,7 @@ class Prompt:
         def inject(h: Tensor) -> Tensor:
             if h.shape[1] > 1:  # the prompt, and not a generated token
                 h = h.clone()
-                h[:, self.places] = vectors[:, None]
+                h[:, self.places] = self.usual + vectors[:, None]
             return h
 
         return Apply(self.site, inject)
@@ -198,7 +191,3 @@ def check_site(model: Model, site: Site | None) -> None:
             f"--self needs a model that generates, and latents that write to its residual stream: "
             f"at {', '.join(kinds)}. These write to {site}."
         )
-
-
-def _stretched(values: Tensor) -> Tensor:
-    return (values - values.min()) / (values.max() - values.min()).clamp(min=1e-12)

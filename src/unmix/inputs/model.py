@@ -206,15 +206,6 @@ class Model:
         return [ids[~over].tolist() for ids, over in zip(new, ended, strict=True)]
 
     @contextmanager
-    def watch_logits(self) -> Iterator[list[Tensor]]:
-        """A list that gains the last position's logits at each step of a generation."""
-        steps: list[Tensor] = []
-        with self.module.register_forward_hook(
-            lambda _, __, output: steps.append(output.logits[:, -1].float())
-        ):
-            yield steps
-
-    @contextmanager
     def edit(self, *edits: Edit) -> Iterator[None]:
         """Apply edits to every capture, score and generation inside the block.
 
