@@ -75,13 +75,16 @@ def fastest(tool, recipe, width, data):
 
 
 def seconds(step, data, steps):
-    times = []
-    for x in itertools.islice(itertools.cycle(data), steps + 1):
+    """A GPU works while the next step is being launched, so it is timed over several."""
+    times, batches = [], itertools.cycle(data)
+    burst = 1 if data.device.type == "cpu" else 8
+    for _ in range(steps + 1):
         start = time.perf_counter()
-        step(x)
-        if x.device.type != "cpu":
+        for x in itertools.islice(batches, burst):
+            step(x)
+        if burst > 1:
             torch.accelerator.synchronize()
-        times.append(time.perf_counter() - start)
+        times.append((time.perf_counter() - start) / burst)
     return times[1:]
 
 

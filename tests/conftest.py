@@ -15,7 +15,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 
-SMALL = {"width": 256, "l0": 4, "tokens": 60_000, "context": 32, "device": "cpu"}
+SMALL = {"width": 256, "l0": 4, "tokens": 60_000, "context": 32}
 KEY = "sk-made-up-for-tests"
 HOSTILE = "</script><img src=x onerror=window.hit=1><!--"
 

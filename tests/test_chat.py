@@ -197,7 +197,7 @@ def test_hf_replies_are_those_of_the_template_alone(tmp_path, bos):
     if not bos:
         (tmp_path / "chat_template.jinja").write_text(tiny.tokenizer().chat_template[3:])
     asked = tiny.documents(2, words=5) + tiny.documents(1, words=20)
-    chat = Chat(f"hf:{tmp_path}", ChatOptions(reply_tokens=6), tmp_path, torch.device("cpu"))
+    chat = Chat(f"hf:{tmp_path}", ChatOptions(reply_tokens=6), tmp_path, tiny.DEVICE)
     for prompt, reply in zip(asked, chat.ask(asked), strict=True):
         ids = tiny.tokenizer()(
             f"user: {prompt}\n", add_special_tokens=bos, return_tensors="pt"

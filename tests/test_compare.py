@@ -16,7 +16,7 @@ from unmix.reports.comparison_page import as_csv
 from unmix.training.engine import Trainer
 from unmix.training.recipes import TopK
 
-TINY = {"width": 128, "tokens": 24_000, "context": 32, "device": "cpu"}
+TINY = {"width": 128, "tokens": 24_000, "context": 32}
 
 
 def table(folder, name):
@@ -75,7 +75,7 @@ def test_another_judge_needs_no_training_or_survey(compared, pairs_file, tmp_pat
     home = shutil.copytree(compared.report.parent, tmp_path / "moved here")
     monkeypatch.setattr(Trainer, "step", None)
     monkeypatch.setattr("unmix.studies.survey.survey_all", None)
-    again = unmix.evaluate(home, judge=Contrary(), pairs=pairs_file, questions=60, device="cpu")
+    again = unmix.evaluate(home, judge=Contrary(), pairs=pairs_file, questions=60)
     for before, after in zip(compared.measured, again.measured, strict=True):
         if before.estimate("sort_random"):
             assert before.estimate("sort_random").value == pytest.approx(

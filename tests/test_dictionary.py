@@ -12,7 +12,7 @@ from unmix.training import baselines
 
 
 def test_codes_keep_the_leading_shape_and_decode_like_dense():
-    sae, h = tiny.dictionary(), torch.randn(2, 5, tiny.N)
+    sae, h = tiny.dictionary(), torch.randn(2, 5, tiny.N).to(tiny.DEVICE)
     codes = sae.encode(h)
     dense = codes.to_dense()
     assert dense.shape == (2, 5, 64)
@@ -25,7 +25,7 @@ def test_codes_keep_the_leading_shape_and_decode_like_dense():
 @pytest.mark.parametrize("by_threshold", [False, True])
 def test_a_saved_dictionary_reloads_to_the_same_codes(tmp_path, by_threshold):
     sae, h = tiny.dictionary(site=Site("mlp_out", 1), cutoff=9.0), torch.randn(50, tiny.N)
-    sae = sae.thresholded(h, 4) if by_threshold else sae
+    sae = sae.thresholded(h.to(tiny.DEVICE), 4) if by_threshold else sae
     sae.save(tmp_path)
     again = Dictionary.load(tmp_path)
     assert again.origin == sae.origin
@@ -46,9 +46,9 @@ def test_foreign_newer_and_damaged_files_are_named(tmp_path):
 def test_the_threshold_is_exact_on_its_sample_and_close_elsewhere():
     torch.manual_seed(0)
     sample, other = torch.nn.functional.normalize(torch.randn(2, 3000, tiny.N), dim=2)
-    sae = tiny.dictionary(width=4096).thresholded(sample, 4)
+    sae = tiny.dictionary(width=4096).thresholded(sample.to(tiny.DEVICE), 4)
     assert abs(len(sae.encode(sample).values) - 4 * 3000) <= 1
-    assert sae.encode(other).l0().float().mean() == pytest.approx(4, rel=0.15)
+    assert sae.encode(other).l0().float().mean().item() == pytest.approx(4, rel=0.15)
 
 
 @pytest.mark.parametrize("by_threshold", [False, True])

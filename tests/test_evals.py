@@ -34,11 +34,11 @@ class Answers(unmix.Judge):
 @pytest.fixture
 def heldout(finished, model_folder):
     rows = Corpus.open(finished.report.parent / "tokens").heldout
-    return Captured(Model.load(model_folder, device="cpu"), [finished.dictionary.site], rows)
+    return Captured(Model.load(model_folder), [finished.dictionary.site], rows)
 
 
 def test_fidelity_equals_the_definitions(finished, heldout):
-    model, ids = heldout.model, heldout.text.take(list(range(heldout.rows)))[0]
+    model, ids = heldout.model, heldout.text.take(list(range(heldout.rows)))[0].to(tiny.DEVICE)
     h = model.capture(ids, finished.dictionary.site)
     sae = finished.dictionary
     sae = replace(sae, origin=replace(sae.origin, cutoff=float(h.norm(dim=-1).quantile(0.9))))
@@ -87,7 +87,7 @@ def test_a_perfect_dictionary_loses_nothing(finished, heldout):
     both = torch.cat([torch.eye(tiny.N), -torch.eye(tiny.N)])
     origin = finished.dictionary.origin
     sae = Dictionary(both, torch.zeros(64), both, torch.zeros(tiny.N), k=tiny.N, origin=origin)
-    (found,) = measure([sae], heldout, 1000)
+    (found,) = measure([sae.to(tiny.DEVICE)], heldout, 1000)
     assert (found.fvu.value, found.loss.kl.value, found.shrinkage.value) == pytest.approx(
         (0, 0, 1), abs=1e-6
     )
@@ -107,7 +107,7 @@ def test_sort_queries_do_not_leak(finished, heldout, exact, nearest):
     assert len(trials) == 100 and sum(trial.answer == 1 for trial in trials) == 50
 
     ids = heldout.text.take(list(range(heldout.rows)))[0]
-    codes = sae.encode(model.capture(ids, sae.site)).to_dense()
+    codes = sae.encode(model.capture(ids, sae.site)).to_dense().cpu()
     windows = defaultdict(list)
     for row, tokens in enumerate(ids.tolist()):
         for start, end in combinations(range(33), 2):
@@ -243,6 +243,6 @@ def test_the_local_judge_reads_meaning_in_either_order(real_model):
         Question((breaks,), ("one line only", "one line\nonly")),
         Question((feature(" "),), (" ", "\u200b")),
     ]
-    verdicts = LocalJudge(torch.device("cpu"))(questions)
+    verdicts = LocalJudge(tiny.DEVICE)(questions)
     assert [verdict.choice for verdict in verdicts] == [2, 1, 2, 2, 1]
     assert "'September'" in verdicts[0].reason

@@ -40,7 +40,7 @@ def test_rules(texts, label):
 
 
 def test_detection_texts_are_true_balanced_and_unseen(folder, model_folder, exact):
-    run, model = RunFolder(folder), unmix.Model.load(model_folder, device="cpu")
+    run, model = RunFolder(folder), unmix.Model.load(model_folder)
     sae, survey, heldout = unmix.Dictionary.load(folder), Survey.load(folder), run.heldout(model)
     tests = detection.Tests(Firings.of([sae], heldout)[0], model.tokenizer, 0)
     ids = heldout.text.take(list(range(heldout.rows)))[0]
@@ -110,11 +110,11 @@ def test_a_failure_is_never_a_label_or_a_score(server, folder, reply, text, fail
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_a_sweep_equals_its_scales_one_at_a_time(family):
     model = tiny.model(family, initializer_range=0.5)  # large, so that the prompt matters
-    unit = F.normalize(torch.randn(tiny.N), dim=0)
+    unit = F.normalize(torch.randn(tiny.N), dim=0).to(tiny.DEVICE)
     prompt = Prompt(model, "repeat")
     sweep = prompt.sweep(unit)
     places = prompt.ids[0] == tiny.tokenizer().convert_tokens_to_ids("X")
-    vectors = 100 * torch.randn(8, tiny.N)
+    vectors = 100 * torch.randn(8, tiny.N).to(tiny.DEVICE)
     texts = prompt.complete(vectors)[0]
     assert places.sum() == 5 and len(set(texts)) > 1
     assert texts == [prompt.complete(vector[None])[0][0] for vector in vectors]
@@ -140,6 +140,7 @@ def test_a_sweep_equals_its_scales_one_at_a_time(family):
 def test_random_directions_rarely_get_an_explanation():
     explainer = SelfExplainer(tiny.model(), seed=0)
     units = F.normalize(torch.randn(60, tiny.N, generator=torch.Generator().manual_seed(1)), dim=1)
+    units = units.to(tiny.DEVICE)
     peaks = torch.tensor([[float(p.similarity(u).max()) for p in explainer.prompts] for u in units])
     assert (explainer.evidence(peaks).amax(1) > explainer.threshold).sum() <= 10
 

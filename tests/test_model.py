@@ -72,7 +72,7 @@ def test_edits_reach_scores_and_generation_alike_and_then_leave(model):
 def test_promoted_tokens_are_those_whose_logits_rise(model):
     for kind in ("resid_post", "mlp_hidden"):
         site = Site(kind, 2)
-        vector = torch.randn(1, model.width(site))
+        vector = torch.randn(1, model.width(site)).to(model.device)
         a, b = model.unembedded(vector, site)
         # With all else removed from the stream, the direct effect is the only one.
         silence = [Apply(other, torch.zeros_like) for other in ("resid_pre.2", "attn_out.2")]

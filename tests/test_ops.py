@@ -1,6 +1,7 @@
 """Each sparse product against its naive dense twin, in values and gradients."""
 
 import pytest
+import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,11 +9,13 @@ from torch.testing import assert_close
 
 from unmix.core import ops
 
+DEVICE = "cpu" if tiny.DEVICE.type == "mps" else tiny.DEVICE  # MPS has no float64
+
 
 def problem(tokens, width, seed, n=8):
     torch.manual_seed(seed)
     shapes = [(tokens, n), (width, n), (width,), (width, n)]
-    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    return [torch.randn(shape).to(DEVICE, torch.float64).requires_grad_() for shape in shapes]
 
 
 def dense_top_k(z, k):
@@ -28,7 +31,7 @@ def dense_top_k(z, k):
 )
 def test_sparse_autoencoder_equals_dense(tokens, width, k, by_threshold, seed):
     x, encoder, bias, decoder = inputs = problem(tokens, width, seed)
-    z, threshold = x @ encoder.T + bias, 3 * torch.rand(width)
+    z, threshold = x @ encoder.T + bias, 3 * torch.rand(width).to(DEVICE)
     if by_threshold:
         selected, dense = ops.above(x, encoder, bias, threshold), z * (z > threshold)
     else:
@@ -56,7 +59,9 @@ def test_batch_top_k_is_exact_whatever_the_guess(k, guess):
 
 def test_ranked_equals_topk_on_negative_products():
     queries, keys = torch.rand(9, 4), -torch.rand(1001, 4)
-    assert_close(ops.ranked(queries, keys, 5), tuple((queries @ keys.T).topk(5)))
+    assert_close(
+        ops.ranked(queries.to(DEVICE), keys.to(DEVICE), 5), tuple((queries @ keys.T).topk(5))
+    )
 
 
 def test_gradients_accumulate_in_place_across_chunks(monkeypatch):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from tiny import DEVICE
 from torch.testing import assert_close
 
 from unmix.core import ops
@@ -97,13 +98,13 @@ FORMULAS = {
 def case(request, name, exact):
     """A recipe moved well away from its start, in which biases and norms are special."""
     torch.manual_seed(0)
-    x = torch.randn(300, 16)
-    y = x if request.param == "autoencoder" else (x @ torch.randn(16, 24)).tanh()
+    x = torch.randn(300, 16).to(DEVICE)
+    y = x if request.param == "autoencoder" else (x @ torch.randn(16, 24).to(x)).tanh()
     settings = Settings.derive(n=16, width=WIDTH, l0=K, tokens=1000, auxk=True, coefficient=LAMBDA)
     recipe = RECIPES[name](settings, x, y)
     for weight in recipe.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
-    recipe.dead, recipe.steepness = torch.arange(WIDTH) % 2 == 0, 1.7
+    recipe.dead, recipe.steepness = torch.arange(WIDTH).to(DEVICE) % 2 == 0, 1.7
     with torch.no_grad():
         recipe.after_step(settings.steps, K)  # past the ramp of λ
     return SimpleNamespace(recipe=recipe, x=x, y=y)
@@ -130,8 +131,8 @@ def test_loss_and_gradients_equal_the_formula(case, name, crowded, monkeypatch):
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_folded_dictionary_encodes_as_the_trained_one(case, name):
     recipe, x, y = case.recipe, case.x, case.y
-    reads = Frame(None, 3 * torch.randn(16), 0.2, None)
-    writes = reads if y is x else replace(reads, mean=torch.randn(24), scale=1.5)
+    reads = Frame(None, 3 * torch.randn(16).to(x), 0.2, None)
+    writes = reads if y is x else replace(reads, mean=torch.randn(24).to(x), scale=1.5)
     h = x / reads.scale + reads.mean
     sae = Trainer(recipe, reads, writes).dictionary(h)
     _, f = FORMULAS["batchtopk" if name == "topk-fixed" else name](recipe, x, y)

@@ -90,7 +90,7 @@ def test_a_stopped_run_continues_to_the_same_result(
     model_folder, text_file, tmp_path, stop, status
 ):
     def arguments(out):
-        flags = "--width 512 --l0 4 --tokens 400k --context 32 --questions 50 --device cpu"
+        flags = "--width 512 --l0 4 --tokens 400k --context 32 --questions 50"
         return ["run", model_folder, "--text", text_file, "--out", out, *flags.split()]
 
     whole, out = printed(*arguments(tmp_path / "whole")), tmp_path / "stopped"
@@ -117,7 +117,7 @@ def test_a_stopped_run_continues_to_the_same_result(
 def test_a_killed_comparison_continues_to_the_same_result(model_folder, text_file, tmp_path):
     def arguments(out):
         flags = "--recipe l1 topk --l0 4 --width 128 --tokens 60k --context 32 --questions 30"
-        flags += " --skip sanity --device cpu"
+        flags += " --skip sanity"
         return ["compare", model_folder, "--text", text_file, "--out", out, *flags.split()]
 
     whole, out = printed(*arguments(tmp_path / "whole")), tmp_path / "stopped"

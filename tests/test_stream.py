@@ -140,7 +140,8 @@ def test_a_batch_is_a_function_of_its_step(rows):
         assert torch.equal(next(batches(captured, SITE, 128, start)), whole[start])
     epoch = torch.cat(whole[: -(-captured.tokens // 128)])
     assert len(epoch) == len(sample) == (ids(rows) != 0).sum()
-    assert epoch.mean(0).abs().max() < 1e-3 and epoch.square().mean() == pytest.approx(1, rel=0.01)
+    assert epoch.mean(0).abs().max() < 1e-3
+    assert epoch.square().mean().item() == pytest.approx(1, rel=0.01)
 
 
 @pytest.mark.parametrize("shape", [(3001, 4), (300, 10, 4)])

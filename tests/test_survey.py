@@ -34,9 +34,9 @@ def case(tmp_path_factory):
         h = model.capture(ids, SITE)
         sae = tiny.dictionary(site=SITE, cutoff=float(h.norm(dim=-1).quantile(0.9)))
         sae.encoder_bias[0] = -1000
-        scored = (ids != 0) & sae.origin.usual(h)
+        scored = (ids != 0) & sae.origin.usual(h).cpu()
         (survey,) = survey_all(model, [sae], Captured(model, [SITE], rows), "text", seed=0)
-    codes = sae.encode(h).to_dense() * scored[..., None]
+    codes = sae.encode(h).to_dense().cpu() * scored[..., None]
     return SimpleNamespace(**locals())
 
 
@@ -102,7 +102,7 @@ def test_a_dead_latent_has_no_examples(case):
 
 
 def test_a_dictionary_that_never_fires(case):
-    silent = replace(case.sae, encoder_bias=torch.full((64,), -1000.0))
+    silent = replace(case.sae, encoder_bias=case.sae.encoder_bias - 10**4)
     (survey,) = survey_all(case.model, [silent], Captured(case.model, [SITE], case.rows), "", 0)
     assert survey.counts.sum() == 0 and survey.top(5) == []
 

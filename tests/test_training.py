@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from tiny import DEVICE
 from torch.testing import assert_close
 
 import unmix
@@ -25,11 +26,11 @@ def planted(tmp_path_factory):
     codes = torch.zeros(40_000, 48).scatter(1, torch.rand(40_000, 48).topk(3).indices, 1)
     path = tmp_path_factory.mktemp("planted") / "h.npy"
     np.save(path, (100 + 7 * (codes * (1 + torch.rand_like(codes))) @ truth).numpy())
-    return path, truth
+    return path, truth.to(DEVICE)
 
 
 def trainer(path, recipe=TopK, checkpoint=None, **changes):
-    stored = Stored(path, "all", torch.device("cpu"))
+    stored = Stored(path, "all", DEVICE)
     calibration = Calibration(stored, 4000, keep_outliers=False)
     frame = calibration.frames[None]
     x = frame(calibration.sample(None, None)[0])
@@ -59,16 +60,16 @@ def test_planted_features_are_recovered(planted, tmp_path, recipe):
     assert found.l0 == pytest.approx(l0, rel=0.1) and not found.missed_l0
     assert (found.dictionary.k is None) == (recipe != "topk")
     assert any("repeats it" in note for note in found.notes)
-    assert_close(found.dictionary.decoder.norm(dim=1), torch.ones(96))
+    assert_close(found.dictionary.decoder.norm(dim=1).cpu(), torch.ones(96))
 
 
 def test_chunked_adam_equals_torchs(monkeypatch):
     monkeypatch.setattr("unmix.training.adam.chunk_bytes", lambda _: 500)
-    ours = torch.nn.Linear(8, 30)
+    ours = torch.nn.Linear(8, 30, device=DEVICE)
     theirs = copy.deepcopy(ours)
     optimizer = Adam(ours, unit=ours.weight)
     reference = torch.optim.Adam(theirs.parameters(), 0.01, (0.9, 0.99), 6.25e-10)
-    for step, x in enumerate(torch.randn(5, 20, 8)):
+    for step, x in enumerate(torch.randn(5, 20, 8, device=DEVICE)):
         reference.zero_grad()
         for layer in (ours, theirs):
             layer(x).sin().sum().backward()

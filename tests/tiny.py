@@ -9,7 +9,9 @@ import transformers
 
 from unmix import Dictionary, Judge, Model, Verdict
 from unmix.core.dictionary import Origin
+from unmix.core.hardware import pick_device
 
+DEVICE = pick_device()  # the tests run on a GPU where there is one
 N = 32
 _LLAMA = {
     "hidden_size": N,
@@ -73,13 +75,15 @@ def model(family="gpt2", seed=0, **changes):
             family, **CONFIGS.get(family, {}) | settings | changes
         )
     torch.manual_seed(seed)
-    return Model(transformers.AutoModelForCausalLM.from_config(config).eval(), tokenizer())
+    return Model(
+        transformers.AutoModelForCausalLM.from_config(config).eval().to(DEVICE), tokenizer()
+    )
 
 
 def dictionary(width=64, n=N, k=4, seed=0, **origin):
     chance = torch.Generator().manual_seed(seed)
     parts = [torch.randn(shape, generator=chance) for shape in [(width, n), width, (width, n), n]]
-    return Dictionary(*parts, k=k, origin=Origin(**origin))
+    return Dictionary(*parts, k=k, origin=Origin(**origin)).to(DEVICE)
 
 
 class WordJudge(Judge):

@@ -3,8 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -28,6 +30,11 @@ class Pattern:
         """The order that sorts entries by latent; in that order, latents' starts and the tokens."""
         latents, order = self.latents.int().sort(stable=True)
         return order, _starts(latents, self.shape[-1]), self.tokens.index_select(0, order)
+
+    def sum_by_latent(self, values: Tensor) -> Tensor:
+        """Each latent's total, added in a fixed order: on a GPU, `scatter_add` has none."""
+        order, starts, _ = self.by_latent
+        return F.embedding_bag(order, values.contiguous()[:, None], starts[:-1], mode="sum")[:, 0]
 
 
 def _starts(ordered: Tensor, count: int) -> Tensor:
@@ -60,7 +67,7 @@ class Codes:
 
     def each(self, per_latent: Tensor) -> Tensor:
         """For each entry, its latent's number in `per_latent` [width]."""
-        return per_latent.gather(0, self.latents)
+        return _Each.apply(per_latent, self.pattern)
 
     def only(self, keep: Tensor) -> "Codes":
         """The entries that the mask `keep` marks."""
@@ -86,3 +93,14 @@ class Codes:
 
     def __repr__(self) -> str:
         return f"Codes(shape={self.shape}, nonzero={len(self.values)})"
+
+
+class _Each(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, per_latent: Tensor, p: Pattern) -> Tensor:
+        ctx.pattern = p
+        return per_latent.gather(0, p.latents)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.pattern.sum_by_latent(grad), None

@@ -14,7 +14,7 @@ from unmix.core import ops, store
 from unmix.core.codes import Codes
 from unmix.core.direction import Direction
 from unmix.core.errors import UnmixError
-from unmix.core.hardware import fast_dtype
+from unmix.core.hardware import fast_dtype, pick_device
 from unmix.core.site import Site
 
 FILE = "dictionary.safetensors"
@@ -214,12 +214,13 @@ class Dictionary:
         store.save_tensors(_file(path), self._tensors(), _Header(self.k, self.recipe, self.origin))
 
     @classmethod
-    def load(cls, path: str | Path, device: str | torch.device = "cpu") -> "Dictionary":
-        """Read a run folder's dictionary, or a file written by `save`."""
+    def load(cls, path: str | Path, device: str | torch.device | None = None) -> "Dictionary":
+        """Read a run folder's dictionary or a saved file, to the accelerator if there is one."""
         if not _file(path).exists():
             raise UnmixError(f"There is no dictionary at {path}. `unmix train` makes one.")
         tensors, header = store.load_tensors(_file(path), _Header)
-        return cls(**tensors, k=header.k, recipe=header.recipe, origin=header.origin).to(device)
+        found = cls(**tensors, k=header.k, recipe=header.recipe, origin=header.origin)
+        return found.to(pick_device(device))
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

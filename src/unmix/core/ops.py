@@ -85,11 +85,14 @@ def attach(selected: Codes, x: Tensor, weight: Tensor, bias: Tensor) -> Codes:
     return selected.with_values(_Attach.apply(x, weight, bias, selected.values, selected.pattern))
 
 
-def decode(codes: Codes, weight: Tensor) -> Tensor:
-    """codes.to_dense() @ weight, as [tokens, n]."""
+def decode(codes: Codes, weight: Tensor, nonzero: Codes | None = None) -> Tensor:
+    """codes.to_dense() @ weight, as [tokens, n].
+
+    If many entries are zeros that are there only for their gradients, pass the rest as `nonzero`.
+    """
     if _crowded(codes.pattern):
         return codes.to_dense().flatten(0, -2) @ weight
-    return _Decode.apply(codes.values, weight, codes.pattern)
+    return _Decode.apply(codes.values, weight, codes.pattern, nonzero or codes)
 
 
 def norms(weight: Tensor) -> Tensor:
@@ -151,7 +154,7 @@ def _weight_gradient(weight: Tensor, p: Pattern, values: Tensor, table: Tensor) 
     """dense(values)ᵀ @ table.
 
     If the weight already holds a gradient, add to it in place and return None, as autograd would
-    next: paging in a fresh gradient each step costs several times more than computing it.
+    next: on a CPU, paging in a fresh gradient costs several times more than computing it.
     """
     if _crowded(p):
         return Codes(p, values).to_dense().flatten(0, -2).T @ table
@@ -184,20 +187,21 @@ class _Attach(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             to_weight = _weight_gradient(weight, p, grad, x.detach())
         if ctx.needs_input_grad[2]:
-            to_bias = grad.new_zeros(len(weight)).scatter_add_(0, p.latents, grad)
+            to_bias = p.sum_by_latent(grad)
         return to_x, to_weight, to_bias, None, None
 
 
 class _Decode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, weight: Tensor, p: Pattern) -> Tensor:
+    def forward(ctx: Any, _: Tensor, weight: Tensor, p: Pattern, nonzero: Codes) -> Tensor:
+        values = nonzero.values.detach()
         ctx.save_for_backward(values, weight)
-        ctx.pattern = p
-        return _bags(weight.detach(), p.latents, p.token_starts, values.detach())
+        ctx.patterns = p, nonzero.pattern
+        return _bags(weight.detach(), nonzero.latents, nonzero.pattern.token_starts, values)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (values, weight), p = ctx.saved_tensors, ctx.pattern
+        (values, weight), (p, nonzero) = ctx.saved_tensors, ctx.patterns
         to_values = to_weight = None
         if ctx.needs_input_grad[0]:
             # grad[token] · weight[latent] for each entry. This is embedding_bag's gradient for its
@@ -206,10 +210,10 @@ class _Decode(torch.autograd.Function):
             products = torch.ops.aten._embedding_bag_per_sample_weights_backward(
                 weight, grad.contiguous(), tokens, starts[:-1], p.latents.index_select(0, order), 0
             )
-            to_values = torch.empty_like(values).scatter_(0, order, products)
+            to_values = torch.empty_like(products).scatter_(0, order, products)
         if ctx.needs_input_grad[1]:
-            to_weight = _weight_gradient(weight, p, values.detach(), grad)
-        return to_values, to_weight, None
+            to_weight = _weight_gradient(weight, nonzero, values, grad)
+        return to_values, to_weight, None, None
 
 
 class _Norms(torch.autograd.Function):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unmix.core import ops
 from unmix.core.dictionary import Dictionary
 from unmix.core.display import track
 from unmix.core.stats import Estimate, Ratio, share
@@ -60,8 +61,7 @@ def measure(
             again = dictionary.decode(codes)
             count += codes.latents[usual[codes.tokens]].bincount(minlength=len(count)).cpu()
             columns.add(error=(h - again).square().sum(1), l0=codes.l0())
-            sizes = codes.values * codes.each(dictionary.decoder.norm(dim=1))
-            columns.add(l1=h.new_zeros(len(h)).scatter_add_(0, codes.tokens, sizes))
+            columns.add(l1=ops.decode(codes, dictionary.decoder.norm(dim=1, keepdim=True))[:, 0])
             columns.add(size=again.square().sum(1), overlap=(h * again).sum(1))
 
     usual, documents = tokens["usual"], tokens["document"]

@@ -108,10 +108,11 @@ class Stream:
         group, tokens = self._groups[turn % len(self._sizes)], self._sizes[turn % len(self._sizes)]
         if group != self._loaded:
             self._load(group)
-        keep = self._keep[site] & self._keep[target]
-        order = torch.from_numpy(np.random.default_rng([seed, turn]).permutation(tokens))
-        for dealt in order.to(keep.device).tensor_split(math.ceil(tokens / size))[start:]:
-            rows = dealt[keep[dealt]]
+        keep = (self._keep[site] & self._keep[target]).cpu().numpy()
+        order = np.random.default_rng([seed, turn]).permutation(tokens)
+        sizes = [int(kept.sum()) for kept in np.array_split(keep[order], math.ceil(tokens / size))]
+        dealt = torch.from_numpy(order[keep[order]]).to(self._x[site].device)
+        for rows in dealt.split(sizes)[start:]:
             x = self._x[site].index_select(0, rows).float()
             yield x, x if site == target else self._x[target].index_select(0, rows).float()
 

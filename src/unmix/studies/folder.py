@@ -136,7 +136,7 @@ class RunFolder:
             shutil.rmtree(self.cache, ignore_errors=True)
 
     def budget(self) -> Budget:
-        shared, n = self.home.settings("train"), Dictionary.load(self.path).encoder.shape[1]
+        shared, n = self.home.settings("train"), Dictionary.load(self.path, "cpu").encoder.shape[1]
         return Budget(n, shared["width"], shared["tokens"], shared.get("context", 0))
 
     def surveyed_corpus(self) -> Corpus:
@@ -180,7 +180,7 @@ class RunFolder:
     def load_model(self, model: str | Path | Model | None, device: Device) -> Model:
         """The model that the dictionary was trained on; `model` says where it is now."""
         self.require_model()
-        origin = Dictionary.load(self.path).origin
+        origin = Dictionary.load(self.path, "cpu").origin
         assert origin.model
         if not isinstance(model, Model):
             was = origin.model

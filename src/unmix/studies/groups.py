@@ -34,7 +34,7 @@ class Group:
 def alike(runs: Iterable[RunFolder], device: torch.device) -> Iterator[Group]:
     by_origin: dict[Origin, list[tuple[str, int, RunFolder]]] = defaultdict(list)
     for run in runs:
-        baseline = Dictionary.load(run.dictionaries[1])
+        baseline = Dictionary.load(run.dictionaries[1], "cpu")
         size = run.dictionaries[0].stat().st_size + baseline.width * BYTES_PER_LATENT
         by_origin[baseline.origin].append((baseline.digest, size, run))
     for origin, found in by_origin.items():

@@ -31,7 +31,7 @@ class Text:
 
     def windows(self, places: Tensor) -> Tensor:
         """Ids [place, LENGTH] around each place; -1 outside its row or document."""
-        around = places[:, None] + OFFSETS
+        around = places[:, None] + OFFSETS.to(places)
         inside = around.clamp(0, len(self.ids) - 1)
         same = (around == inside) & (self.segments[inside] == self.segments[places, None])
         return self.ids[inside].where(same, -1)
@@ -39,7 +39,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Firings:
-    """Every firing on a text, sorted by latent and then by place, on the CPU."""
+    """Every firing on a text, sorted by latent and then by place."""
 
     text: Text
     tokens: int  # those encoded: not BOS, not outliers
@@ -48,7 +48,12 @@ class Firings:
     values: Tensor
 
     @classmethod
-    def of(cls, dictionaries: Sequence[Dictionary], blocks: Iterable[Block]) -> list["Firings"]:
+    def of(
+        cls,
+        dictionaries: Sequence[Dictionary],
+        blocks: Iterable[Block],
+        device: str | torch.device = "cpu",
+    ) -> list["Firings"]:
         """For each of several dictionaries of one origin. Holds one block at a time."""
         parts: list[list[tuple[Tensor, ...]]] = [[] for _ in dictionaries]
         origin, rows, start, tokens = dictionaries[0].origin, [], 0, 0
@@ -61,8 +66,8 @@ class Firings:
                 part.append((codes.latents, scored[codes.tokens] + start, codes.values))
             rows.append((block.ids, block.documents, block.content))
             start, tokens = start + len(h), tokens + len(x)
-        text, found = Text.of(*_joined(rows)), []
-        for latents, places, values in map(_joined, parts):
+        text, found = Text.of(*_joined(rows, device)), []
+        for latents, places, values in (_joined(part, device) for part in parts):
             order = latents.int().argsort(stable=True)
             found.append(cls(text, tokens, latents[order], places[order], values[order]))
         return found
@@ -80,15 +85,15 @@ class Firings:
         """Ids and that latent's activations, each [entry, LENGTH], in the entries' windows."""
         ids = self.text.windows(self.places[entries])
         # A latent's firings in a window are among the entry's neighbours in the sorted list.
-        near = (entries[:, None] + OFFSETS).clamp(0, len(self.places) - 1)
+        near = (entries[:, None] + OFFSETS.to(entries)).clamp(0, len(self.places) - 1)
         column = self.places[near] - self.places[entries, None] + BEFORE
         own = (
             (self.latents[near] == self.latents[entries, None]) & (column >= 0) & (column < LENGTH)
         )
-        values = torch.zeros(len(entries), LENGTH + 1)
+        values = self.values.new_zeros(len(entries), LENGTH + 1)
         values.scatter_(1, column.where(own, LENGTH), self.values[near])
         return ids, values[:, :LENGTH].where(ids >= 0, 0)
 
 
-def _joined(parts: Sequence[tuple[Tensor, ...]]) -> list[Tensor]:
-    return [torch.cat(column).cpu() for column in zip(*parts, strict=True)]
+def _joined(parts: Sequence[tuple[Tensor, ...]], device: str | torch.device) -> list[Tensor]:
+    return [torch.cat(column).to(device) for column in zip(*parts, strict=True)]

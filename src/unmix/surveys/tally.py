@@ -14,7 +14,7 @@ from unmix.inputs.model import Model
 from unmix.surveys.firings import BEFORE, LENGTH, Firings
 from unmix.surveys.survey import BINS, TOP, Survey
 
-BLOCKS_AT_ONCE = 4
+BLOCKS_AT_ONCE = {"cpu": 4, "cuda": 16}  # other devices leave the tally to the CPU
 RUN_UP = 8  # examples that share this many tokens up to the peak are duplicates
 RANDOM_WINDOWS = 256
 NEIGHBOURS = 8
@@ -28,10 +28,11 @@ def survey_all(
     model: Model, dictionaries: Sequence[Dictionary], activations: Activations, text: str, seed: int
 ) -> list[Survey]:
     """Survey several dictionaries on one pass over the activations."""
-    tallies = [Tally(dictionary.width, seed) for dictionary in dictionaries]
+    device = model.device if model.device.type in BLOCKS_AT_ONCE else torch.device("cpu")
+    tallies = [Tally(dictionary.width, seed, device) for dictionary in dictionaries]
     stream = track(activations, "Surveying", len(activations))
-    while blocks := list(islice(stream, BLOCKS_AT_ONCE)):
-        for tally, firings in zip(tallies, Firings.of(dictionaries, blocks), strict=True):
+    while blocks := list(islice(stream, BLOCKS_AT_ONCE[device.type])):
+        for tally, firings in zip(tallies, Firings.of(dictionaries, blocks, device), strict=True):
             tally.add(firings)
     each = track(dictionaries, "Collecting examples", len(tallies))
     return [tallies.pop(0).finish(model, dictionary, text) for dictionary in each]
@@ -45,18 +46,19 @@ class Tally:
     power of two and doubles that by merging neighbouring bins.
     """
 
-    def __init__(self, width: int, seed: int) -> None:
-        self.random = torch.Generator().manual_seed(seed)
+    def __init__(self, width: int, seed: int, device: torch.device) -> None:
+        self.random = torch.Generator(device).manual_seed(seed)
         self.width, self.tokens = width, 0
-        self.maximum = torch.zeros(width)
-        self.span = torch.zeros(width)
-        self.histogram = torch.zeros(width, BINS, dtype=torch.long)
-        self.tickets = torch.zeros(width, BINS, dtype=torch.long)
-        self.ids = torch.full((width, TOP + BINS, LENGTH), -1, dtype=torch.int32)
-        self.values = torch.zeros(width, TOP + BINS, LENGTH)
-        self.documents = torch.full((width, TOP + BINS), -1, dtype=torch.int32)
-        self.random_windows = torch.zeros(0, LENGTH, dtype=torch.long)
-        self.random_tickets = torch.zeros(0)
+        with device:
+            self.maximum = torch.zeros(width)
+            self.span = torch.zeros(width)
+            self.histogram = torch.zeros(width, BINS, dtype=torch.long)
+            self.tickets = torch.zeros(width, BINS, dtype=torch.long)
+            self.ids = torch.full((width, TOP + BINS, LENGTH), -1, dtype=torch.int32)
+            self.values = torch.zeros(width, TOP + BINS, LENGTH)
+            self.documents = torch.full((width, TOP + BINS), -1, dtype=torch.int32)
+            self.random_windows = torch.zeros(0, LENGTH, dtype=torch.long)
+            self.random_tickets = torch.zeros(0)
 
     def add(self, firings: Firings) -> None:
         self.tokens += firings.tokens
@@ -76,7 +78,7 @@ class Tally:
             tickets, winner = self.tickets[latents].view(pairs).max(2)
             self.histogram[latents] = torch.cat([counts, torch.zeros_like(counts)], 1)
             self.tickets[latents] = torch.cat([tickets, torch.zeros_like(tickets)], 1)
-            kept = TOP + torch.arange(0, BINS, 2) + winner
+            kept = TOP + torch.arange(0, BINS, 2).to(winner) + winner
             for table, empty in self._tables():
                 table[latents, TOP : TOP + BINS // 2] = table[latents[:, None], kept]
                 table[latents, TOP + BINS // 2 :] = empty
@@ -86,7 +88,7 @@ class Tally:
         bins = (firings.values / self.span[firings.latents] * BINS).ceil().long().clamp(1, BINS) - 1
         cells = firings.latents * BINS + bins
         self.histogram += cells.bincount(minlength=self.width * BINS).view(-1, BINS)
-        tickets = torch.randint(1, 2**62, cells.shape, generator=self.random)
+        tickets = torch.randint(1, 2**62, cells.shape, generator=self.random, device=cells.device)
         best = self.tickets.view(-1).scatter_reduce_(0, cells, tickets, "amax")
         won = (tickets == best[cells]).nonzero()[:, 0]
         for (table, _), new in zip(self._tables(), self._examples(firings, won), strict=True):
@@ -106,19 +108,21 @@ class Tally:
             torch.cat(both) for both in zip(held, self._examples(firings, entries), strict=True)
         ]
         latents = torch.cat([touched.repeat_interleave(TOP), firings.latents[entries]])
-        run_up = (pool[0][:, BEFORE + 1 - RUN_UP : BEFORE + 1] * _HASH).sum(1)
+        run_up = (pool[0][:, BEFORE + 1 - RUN_UP : BEFORE + 1] * _HASH.to(latents)).sum(1)
         peaks = pool[1][:, BEFORE]
         kept = _best_of_each(latents << 40 | run_up % 2**40, peaks)
         kept = kept[peaks[kept].argsort(descending=True, stable=True)]
         kept = kept[latents[kept].argsort(stable=True)]
-        rank = torch.arange(len(kept)) - torch.searchsorted(latents[kept], latents[kept])
+        rank = torch.arange(len(kept), device=kept.device)
+        rank -= torch.searchsorted(latents[kept], latents[kept])
         kept, rank = kept[rank < TOP], rank[rank < TOP]
         for (table, _), rows in zip(self._tables(), pool, strict=True):
             table[latents[kept], rank] = rows[kept]
 
     def _add_random_windows(self, firings: Firings) -> None:
         places = (firings.text.segments >= 0).nonzero()[:, 0]
-        tickets = torch.cat([self.random_tickets, torch.rand(len(places), generator=self.random)])
+        drawn = torch.rand(len(places), generator=self.random, device=places.device)
+        tickets = torch.cat([self.random_tickets, drawn])
         self.random_tickets, won = tickets.topk(min(RANDOM_WINDOWS, len(tickets)))
         self.random_windows = torch.cat([self.random_windows, firings.text.windows(places)])[won]
 
@@ -131,6 +135,7 @@ class Tally:
 
     def finish(self, model: Model, dictionary: Dictionary, text: str) -> Survey:
         """Add what the weights alone say, and turn ids into text so that no tokenizer is needed."""
+        vars(self).update({name: t.cpu() for name, t in vars(self).items() if torch.is_tensor(t)})
         cosines, neighbours = dictionary.neighbours(NEIGHBOURS)
         promoted = torch.zeros(self.width, 0, dtype=torch.long)
         site = dictionary.origin.output_site or dictionary.site

@@ -20,7 +20,7 @@ class Adam:
         self.weights = {name: w for name, w in module.named_parameters() if w.requires_grad}
         self.unit = unit
         for weight in self.weights.values():  # so that a resumed step rounds as any other does
-            weight.grad = torch.zeros_like(weight)
+            weight.grad = torch.zeros_like(weight) if weight.is_cpu else None
         self.state = {
             f"{name}.{moment}": torch.zeros_like(weight)
             for name, weight in self.weights.items()
@@ -29,11 +29,14 @@ class Adam:
 
     @torch.no_grad()
     def step(self, rate: float, steps_done: int) -> None:
-        """Update the weights. Gradients are zeroed, not freed: `ops` reuses their memory."""
+        """Update the weights and clear their gradients.
+
+        A CPU's are zeroed, and `ops` reuses their memory. A GPU's allocator does that for free.
+        """
         for name, whole in self.weights.items():
             for weight, grad, mean, square in self._chunks(name):
                 if whole is self.unit:
-                    grad.addcmul_(weight, (weight * grad).sum(1, keepdim=True), value=-1)
+                    grad.addcmul_(weight, _row_products(weight, grad), value=-1)
                 count = weight.new_full((), steps_done)
                 adam(
                     [weight], [grad], [mean], [square], [], [count],
@@ -42,11 +45,18 @@ class Adam:
                 )  # fmt: skip
                 if whole is self.unit:
                     weight.div_(weight.norm(dim=1, keepdim=True))
-                grad.zero_()
+                if whole.is_cpu:
+                    grad.zero_()
+            if not whole.is_cpu:
+                whole.grad = None
 
     def _chunks(self, name: str) -> Iterator[tuple[Tensor, ...]]:
         weight = self.weights[name]
-        assert weight.grad is not None
-        parts = weight, weight.grad, self.state[f"{name}.mean"], self.state[f"{name}.square"]
+        grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        parts = weight, grad, self.state[f"{name}.mean"], self.state[f"{name}.square"]
         count = 1 + 4 * weight.nbytes // chunk_bytes(weight.device)
         return zip(*(torch.atleast_1d(part).chunk(count) for part in parts), strict=True)
+
+
+def _row_products(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(1, keepdim=True)

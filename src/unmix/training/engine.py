@@ -82,8 +82,9 @@ class Trainer:
                 loss, codes, again = self.recipe(x, y)
                 loss.backward()
             with torch.no_grad():
-                error, total = (float(t.norm()) ** 2 for t in (again.sub_(y), y))
-                if not (math.isfinite(loss) and error <= BLOWN_UP * max(total, y.numel())):
+                figures = torch.stack([again.sub_(y).norm(), y.norm(), loss]).tolist()
+                error, total = figures[0] ** 2, figures[1] ** 2
+                if not (math.isfinite(figures[2]) and error <= BLOWN_UP * max(total, y.numel())):
                     raise Diverged(f"Training diverged at step {at.step:,}.")
                 self.optimizer.step(self.settings.rate_at(at.step), at.step)
                 self.recipe.after_step(at.step, len(codes.values) / len(x))

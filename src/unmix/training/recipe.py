@@ -72,8 +72,8 @@ class Recipe(nn.Module):
     def attach(self, selected: Codes, x: Tensor) -> Codes:
         return ops.attach(selected, x, self.encoder, self.encoder_bias)
 
-    def decode(self, codes: Codes) -> Tensor:
-        return ops.decode(codes, self.decoder).add_(self.decoder_bias)
+    def decode(self, codes: Codes, nonzero: Codes | None = None) -> Tensor:
+        return ops.decode(codes, self.decoder, nonzero).add_(self.decoder_bias)
 
     def dictionary(self, *, k: int | None = None, threshold: Tensor | None = None) -> Dictionary:
         """The four weights as they are, with one of the two rules."""

@@ -32,9 +32,10 @@ class JumpReLU(PenaltyRecipe):
         )
         slope = ramp - ramp.detach()  # zero, with the ramp's gradient
         f = near.with_values(z * fires + threshold.detach() * slope)
-        again = self.decode(f)
+        fired = f.only(fires)
+        again = self.decode(f, nonzero=fired)
         l0 = (fires + slope).sum() / len(x)
-        return Outcome(squared_error(again, y) + self.coefficient * l0, f.only(fires), again)
+        return Outcome(squared_error(again, y) + self.coefficient * l0, fired, again)
 
     def after_step(self, step: int, l0: float) -> None:
         super().after_step(step, l0)
