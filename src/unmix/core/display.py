@@ -6,6 +6,7 @@ Users' text passes through here as plain text: never as markup or terminal contr
 import html
 import io
 import json
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from unmix.core import store
 from unmix.core.errors import printable
 
 T = TypeVar("T")
+
+LOG_SECONDS = 60.0  # between lines of progress, where a bar cannot redraw itself
 
 _errors = Console(stderr=True, force_jupyter=False)
 _bars: list[rich.progress.Progress] = []
@@ -60,10 +63,19 @@ def progress(what: str, total: float | None, done: float = 0) -> Iterator[Callab
     _bars.append(_bars[0] if nested else bar)
     bar = _bars[0]
     task = bar.add_task(what, total=total, completed=int(done), resumed=done)
+    logged = time.monotonic()
+
+    def advance(amount: float) -> None:
+        nonlocal logged
+        bar.advance(task, amount)
+        if not (nested or _errors.is_interactive) and time.monotonic() - logged >= LOG_SECONDS:
+            logged = time.monotonic()
+            _errors.print(bar)
+
     try:
         if not nested:
             bar.start()
-        yield lambda amount: bar.advance(task, amount)
+        yield advance
         bar.update(task, total=1, completed=1)
     finally:
         _bars.pop()
