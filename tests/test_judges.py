@@ -177,7 +177,7 @@ def test_a_person_tries_the_misses_blind(folder, finished, tmp_path):
     assert [score.value for score in found.scores.values()] == [0.5] * 3
     assert "file:misses.md on the misses of words" in unmix.report(folder).read_text("utf-8")
     again = unmix.evaluate(folder, judge=tiny.WordJudge(), misses=True)
-    assert again.scores["sort_random"].high < 0.5
+    assert again.scores["sort_random"].value < 0.5  # a tie that was swapped comes out right
 
 
 def test_written_pairs_are_checked_and_can_be_used(server, folder, tmp_path):

@@ -69,7 +69,7 @@ def test_a_transcoder_predicts_and_replaces_its_output(text_file, pairs_file, tm
     sae, heldout = found.dictionary, found.training.heldout
     assert heldout.fvu.high < found.training.heldout_baseline.fvu.low < 1
     rows = Corpus.open(tmp_path / "tokens").heldout
-    ids = rows.take(list(range(rows.count)))[0]
+    ids = rows.take(list(range(rows.count)))[0].to(model.device)
     x, y = model.capture(ids, list(sites.values()))
     guess, real = sae.decode(sae.encode(x)), ids != 0
     fvu = F.mse_loss(guess[real], y[real]) / y[real].var(0).mean()
