@@ -29,6 +29,15 @@ def reader(prompt):
     return Says(f"I count {first} and {second}.\nANSWER: {1 if first >= second else 2}")
 
 
+class Reader(unmix.Judge):
+    """The same reading, with no service or file in between."""
+
+    name = "reader"
+
+    def __call__(self, questions):
+        return [unmix.Verdict(int(reader(prompts.body(q)).text[-1])) for q in questions]
+
+
 @pytest.fixture
 def evaluate(folder, pairs_file):
     return lambda judge, **options: unmix.evaluate(
@@ -77,6 +86,10 @@ def test_overlap_finds_the_word_that_a_token_is_part_of():
     assert [verdict.choice for verdict in OverlapJudge()(questions)] == [2, 2]
 
 
+def test_the_prompts_hold_enough_to_answer(evaluate):
+    assert evaluate(Reader(), questions=300).scores["sort_random"].low > 0.55
+
+
 @pytest.mark.parametrize(
     ("judge", "batch"), [("openai:m", False), ("anthropic:claude-haiku-5-5", True)]
 )
@@ -87,7 +100,7 @@ def test_a_language_model_is_quoted_asked_and_controlled(server, evaluate, folde
     found = evaluate(judge, batch=batch)
     assert len(server.asked) == quote.requests and len(server.batches) == batch
     controls = found.controls["sort_random"]
-    assert found.scores["sort_random"].low > 0.5 and found.scores["sort_random"].n == 40
+    assert found.scores["sort_random"].n == 40
     assert controls.chose_first.n == 80 and controls.orders_agree.value > 0.3
     assert sum(band.n for band in controls.bands if band) == 40
     assert found.controls["contrastive"].no_examples.value == 0.5
@@ -97,6 +110,7 @@ def test_a_language_model_is_quoted_asked_and_controlled(server, evaluate, folde
     shutil.rmtree(folder / "evals")
     assert evaluate(judge, model="nowhere").scores == found.scores
     assert len(server.asked) == quote.requests
+    assert evaluate(Reader()).scores == found.scores
     assert not any(KEY.encode() in path.read_bytes() for path in folder.rglob("*.*"))
 
 
@@ -149,7 +163,7 @@ def test_another_system_answers_through_a_file(evaluate, tmp_path):
         row["answer"] = int(reader(row["prompt"]).text[-1])
     path.write_text("\n".join(map(json.dumps, rows)))
     found = evaluate(f"file:{path}")
-    assert found.scores["sort_random"].low > 0.5 and not found.unanswered
+    assert found.scores == evaluate(Reader()).scores and not found.unanswered
 
     table = tmp_path / "answers.csv"
     table.write_text("Mine\nID;Answer\n" + "".join(f"{r['id']};{r['answer']}.0\n" for r in rows))

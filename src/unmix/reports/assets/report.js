@@ -106,6 +106,9 @@ function featurePage(index, latent, page) {
     return examples.length ? [title, ...list(examples)] : [];
   });
   const promotes = index.promotes[latent];
+  const near = page.neighbours // neurons and principal axes are all at right angles, and have none
+    .filter((_, i) => page.cosines[i] >= 0.005)
+    .map((other, i) => row(index, other, page.cosines[i].toFixed(2)));
   const summary = count
     ? `Fires on ${percent(count / index.tokens)} of tokens (${count.toLocaleString("en")} of ` +
       `${index.tokens.toLocaleString("en")}). Its maximum is ${maximum}.`
@@ -121,8 +124,7 @@ function featurePage(index, latent, page) {
         "",
         count ? [heading("Activations", "counts on a log scale"), ...histogram(page, maximum)] : [],
         promotes.length ? [heading("Promotes", "as the next token"), div("", promotes.map(token))] : [],
-        heading("Nearest neighbours", "by decoder cosine"),
-        page.neighbours.map((other, i) => row(index, other, page.cosines[i].toFixed(2))),
+        near.length ? [heading("Nearest neighbours", "by decoder cosine"), ...near] : [],
       ),
     ),
   ];
