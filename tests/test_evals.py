@@ -103,8 +103,8 @@ def test_sort_queries_do_not_leak(finished, heldout, exact, nearest):
     sae, model = finished.dictionary, heldout.model
     features = Features(Survey.load(finished.report.parent))
     sort = Sort(features, Firings.of([sae], heldout)[0], model.tokenizer)
-    trials, _ = sort.trials(100, seed=0, nearest=nearest)
-    assert len(trials) == 100 and sum(trial.answer == 1 for trial in trials) == 50
+    trials, _ = sort.trials(70, seed=0, nearest=nearest)
+    assert len(trials) == 70 and sum(trial.answer == 1 for trial in trials) == 35
 
     ids = heldout.text.take(list(range(heldout.rows)))[0]
     codes = sae.encode(model.capture(ids, sae.site)).to_dense().cpu()

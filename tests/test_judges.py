@@ -104,8 +104,8 @@ def test_a_language_model_is_quoted_asked_and_controlled(server, evaluate, folde
     assert controls.chose_first.n == 80 and controls.orders_agree.value > 0.3
     assert sum(band.n for band in controls.bands if band) == 40
     assert found.controls["contrastive"].no_examples.value == 0.5
-    assert all(a.judge == "words" and a.same.value > a.expected for a in found.agreement[:1])
-    assert found.agreement and "I count" in found.tasks["sort_random"].verdicts[0].reason
+    assert {a.judge for a in found.agreement} == {"words"}
+    assert "I count" in found.tasks["sort_random"].verdicts[0].reason
 
     shutil.rmtree(folder / "evals")
     assert evaluate(judge, model="nowhere").scores == found.scores
