@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from unmix.core import ops
+from unmix.core import hardware, ops
 
 DEVICE = "cpu" if tiny.DEVICE.type == "mps" else tiny.DEVICE  # MPS has no float64
 
@@ -65,7 +65,8 @@ def test_ranked_equals_topk_on_negative_products():
 
 
 def test_gradients_accumulate_in_place_across_chunks(monkeypatch):
-    monkeypatch.setattr(ops, "chunk_bytes", lambda _: 1000)
+    for module in (ops, hardware):
+        monkeypatch.setattr(module, "chunk_bytes", lambda _: 1000)
     x, encoder, bias, decoder = inputs = problem(1100, 50, 0)
     once = torch.autograd.grad(
         (dense_top_k(x @ encoder.T + bias, 3) @ decoder).sin().sum()
@@ -83,6 +84,6 @@ def test_bfloat16_selects_the_largest_of_its_own_products(shift):
     x, weight, bias, _ = (t.detach().float() for t in problem(30, 2048, 0))
     low = [t.bfloat16() for t in (x, weight, bias + shift)]
     found = ops.top_k(x, low[1], bias + shift, 8)
-    expected = ops.linear(*low).relu().topk(8).values.float()
+    expected = next(ops.products(*low)).relu().topk(8).values.float()
     assert_close(found.to_dense().topk(8).values, expected)
     assert (found.values > 0).all()

@@ -16,6 +16,7 @@ from unmix.core.errors import UnmixError, first_line
 T = TypeVar("T")
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_TILE = 1024
 _ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
@@ -53,16 +54,26 @@ def chunk_bytes(device: torch.device) -> int:
     return 2**23 if device.type == "cpu" else 2**30
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """x Wᵀ + b, without gradients.
+def products(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
+    """x Wᵀ + b in W's precision, some rows at a time. Each part may overwrite the one before.
 
     On x86 with AVX-512, oneDNN's kernel adds the bias for free, and in float32 it is twice as fast
-    on AMD processors as the one that `F.linear` picks.
+    on AMD processors as the one that `addmm` picks. Other CPUs do best on square tiles.
     """
-    if x.device.type == "cpu" and _ONEDNN and len(x) and x.dtype in PRECISIONS.values():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    with torch.autocast(x.device.type, enabled=False):
-        return torch.nn.functional.linear(x, weight, bias)
+    x, bias = x.to(weight.dtype).contiguous(), bias.to(weight.dtype)
+    rows = 512 * max(1, chunk_bytes(x.device) // (512 * len(weight) * x.element_size()))
+    if x.is_cpu and _ONEDNN and len(x) and x.dtype in PRECISIONS.values():
+        for part in x.split(rows):
+            yield torch.ops.mkldnn._linear_pointwise(part, weight, bias, "none", [], "")
+        return
+    rows, columns = (max(rows, _TILE), _TILE) if x.is_cpu else (rows, len(weight))
+    reused = x.new_empty(min(rows, len(x)), len(weight))
+    for part in x.split(rows):
+        z = reused[: len(part)]
+        tiles = weight.split(columns), bias.split(columns), z.split(columns, 1)
+        for w, b, tile in zip(*tiles, strict=True):
+            torch.addmm(b, part, w.T, out=tile)
+        yield z
 
 
 def free_memory(device: torch.device) -> int:

@@ -8,7 +8,6 @@ Selection computes in the precision of the W it is given, and returns values in 
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unmix.core.codes import Codes, Pattern
-from unmix.core.hardware import chunk_bytes, linear
+from unmix.core.hardware import chunk_bytes, products
 
 CROWDED = 0.15  # the share of entries selected at which dense products win
 _SAME_SIZE_INT = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -26,7 +25,7 @@ _SAME_SIZE_INT = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 def top_k(x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Codes:
     """The positive entries among each token's k largest z."""
     values, latents = [], []
-    for z in _products(x, weight, bias):
+    for z in products(x, weight, bias):
         latents.append(_largest(_bits(z), k))
         values.append(z.gather(1, latents[-1]))
     value, latent = torch.cat(values).flatten().to(x.dtype), torch.cat(latents).flatten()
@@ -40,7 +39,7 @@ def above(x: Tensor, weight: Tensor, bias: Tensor, threshold: Tensor | float = 0
     """The entries of z that exceed the threshold: one number, or one for each latent."""
     threshold = torch.as_tensor(threshold).to(bias).expand_as(bias)
     places, margins, start = [], [], 0
-    for margin in _products(x, weight, bias - threshold):
+    for margin in products(x, weight, bias - threshold):
         found = _true(_bits(margin).clamp_(min=0).bool().flatten())
         places.append(found + start)
         margins.append(margin.flatten().index_select(0, found))
@@ -72,7 +71,7 @@ def ranked(queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
     Both are [queries, count], on the CPU.
     """
     values, indices = [], []
-    for z in _products(queries, keys.contiguous(), keys.new_zeros(len(keys))):
+    for z in products(queries, keys.contiguous(), keys.new_zeros(len(keys))):
         columns = _largest(z, count)
         best, order = z.gather(1, columns).sort(descending=True)
         values.append(best)
@@ -117,12 +116,6 @@ def _true(mask: Tensor) -> Tensor:
     busy = words.nonzero()[:, 0]
     within = words.index_select(0, busy).view(torch.bool).nonzero()[:, 0]
     return busy.index_select(0, within >> 3) << 3 | within & 7
-
-
-def _products(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
-    x, bias = x.to(weight.dtype), bias.to(weight.dtype)
-    rows = 512 * max(1, chunk_bytes(x.device) // (512 * len(weight) * x.element_size()))
-    return (linear(part, weight, bias) for part in x.contiguous().split(rows))
 
 
 def _largest(z: Tensor, k: int, fold: int = 4) -> Tensor:
@@ -207,10 +200,10 @@ class _Decode(torch.autograd.Function):
             # grad[token] · weight[latent] for each entry. This is embedding_bag's gradient for its
             # per-sample weights; with latents as the bags, it reads each decoder row once.
             order, starts, tokens = p.by_latent
-            products = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            dots = torch.ops.aten._embedding_bag_per_sample_weights_backward(
                 weight, grad.contiguous(), tokens, starts[:-1], p.latents.index_select(0, order), 0
             )
-            to_values = torch.empty_like(products).scatter_(0, order, products)
+            to_values = torch.empty_like(dots).scatter_(0, order, dots)
         if ctx.needs_input_grad[1]:
             to_weight = _weight_gradient(weight, nonzero, values, grad)
         return to_values, to_weight, None, None
