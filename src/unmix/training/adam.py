@@ -36,7 +36,7 @@ class Adam:
         for name, whole in self.weights.items():
             for weight, grad, mean, square in self._chunks(name):
                 if whole is self.unit:
-                    grad.addcmul_(weight, _row_products(weight, grad), value=-1)
+                    grad.addcmul_(weight, (weight * grad).sum(1, keepdim=True), value=-1)
                 count = weight.new_full((), steps_done)
                 adam(
                     [weight], [grad], [mean], [square], [], [count],
@@ -56,7 +56,3 @@ class Adam:
         parts = weight, grad, self.state[f"{name}.mean"], self.state[f"{name}.square"]
         count = 1 + 4 * weight.nbytes // chunk_bytes(weight.device)
         return zip(*(torch.atleast_1d(part).chunk(count) for part in parts), strict=True)
-
-
-def _row_products(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum(1, keepdim=True)
