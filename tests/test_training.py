@@ -118,6 +118,12 @@ def test_l0_falls_as_a_fixed_coefficient_rises(planted, tmp_path, recipe):
     assert weak.l0 > 1.1 * strong.l0 and strong.coefficient == 1 and not strong.missed_l0
 
 
+def test_jumprelus_floor_leaves_a_high_l0_within_reach(tmp_path):
+    np.save(tmp_path / "h.npy", np.random.default_rng(0).normal(size=(20_000, 128)))
+    options = {"recipe": "jumprelu-paper", "width": 1024, "l0": 128, "tokens": "100k"}
+    assert not unmix.train(activations=tmp_path / "h.npy", out=tmp_path / "a", **options).missed_l0
+
+
 def test_a_run_that_misses_its_l0_says_so(planted, tmp_path):
     class Deaf(RECIPES["l1"]):
         coefficient = 1e-4

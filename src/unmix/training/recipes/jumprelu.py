@@ -21,6 +21,8 @@ class JumpReLU(PenaltyRecipe):
     reaches_encoder = True
 
     def start_at(self, cuts: Tensor) -> None:
+        # More latents fire more faintly, and θ, which stays above ε/2, must be able to follow.
+        self.bandwidth = min(self.bandwidth, 64 / self.settings.l0)
         self.threshold = nn.Parameter(cuts.clamp(min=self.bandwidth / 2))
 
     def forward(self, x: Tensor, y: Tensor) -> Outcome:
