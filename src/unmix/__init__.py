@@ -14,14 +14,20 @@ _EXPORTS = {
     "core.errors": ["UnmixError"],
     "core.site": ["Site"],
     "core.stats": ["Estimate"],
+    "inputs.labelled": ["Labelled"],
     "inputs.model": ["Model"],
     "inputs.sources": ["Texts"],
     "judges.question": ["Judge", "Verdict"],
+    "probes.monitor": ["Monitor"],
+    "probes.probe": ["Probe"],
     "studies.compare": ["compare"],
     "studies.demo": ["demo"],
     "studies.evaluate": ["evaluate"],
     "studies.explain": ["explain", "self_explain"],
     "studies.features": ["features"],
+    "studies.monitor": ["monitor"],
+    "studies.probe": ["probe"],
+    "studies.scan": ["scan", "watch"],
     "studies.report": ["report"],
     "studies.run": ["run"],
     "studies.survey": ["survey"],
@@ -46,18 +52,25 @@ if TYPE_CHECKING:
     from unmix.core.errors import UnmixError as UnmixError
     from unmix.core.site import Site as Site
     from unmix.core.stats import Estimate as Estimate
+    from unmix.inputs.labelled import Labelled as Labelled
     from unmix.inputs.model import Model as Model
     from unmix.inputs.sources import Texts as Texts
     from unmix.judges.question import Judge as Judge
     from unmix.judges.question import Verdict as Verdict
+    from unmix.probes.monitor import Monitor as Monitor
+    from unmix.probes.probe import Probe as Probe
     from unmix.studies.compare import compare as compare
     from unmix.studies.demo import demo as demo
     from unmix.studies.evaluate import evaluate as evaluate
     from unmix.studies.explain import explain as explain
     from unmix.studies.explain import self_explain as self_explain
     from unmix.studies.features import features as features
+    from unmix.studies.monitor import monitor as monitor
+    from unmix.studies.probe import probe as probe
     from unmix.studies.report import report as report
     from unmix.studies.run import run as run
+    from unmix.studies.scan import scan as scan
+    from unmix.studies.scan import watch as watch
     from unmix.studies.survey import survey as survey
     from unmix.studies.train import train as train
     from unmix.studies.train import train_many as train_many

@@ -69,7 +69,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
     k: int | None
     recipe: str
     origin: Origin
@@ -166,7 +166,7 @@ class Dictionary:
     def digest(self) -> str:
         """Equal for dictionaries that are the same, so that work on one can serve for both."""
         hashed = hashlib.sha256(repr((self.k, self.origin)).encode())
-        for tensor in self._tensors().values():
+        for tensor in self.tensors().values():
             hashed.update(tensor.detach().cpu().contiguous().numpy().data)
         return hashed.hexdigest()
 
@@ -206,31 +206,34 @@ class Dictionary:
         )
 
     def to(self, device: str | torch.device) -> "Dictionary":
-        moved = {name: tensor.to(device) for name, tensor in self._tensors().items()}
+        moved = {name: tensor.to(device) for name, tensor in self.tensors().items()}
         return replace(self, **moved)  # type: ignore[arg-type]
 
     def save(self, path: str | Path) -> None:
         """Write a .safetensors file, or dictionary.safetensors inside a folder."""
-        store.save_tensors(_file(path), self._tensors(), _Header(self.k, self.recipe, self.origin))
+        store.save_tensors(store.tensor_file(path, FILE), self.tensors(), self.header)
 
     @classmethod
     def load(cls, path: str | Path, device: str | torch.device | None = None) -> "Dictionary":
         """Read a run folder's dictionary or a saved file, to the accelerator if there is one."""
-        if not _file(path).exists():
+        if not store.tensor_file(path, FILE).exists():
             raise UnmixError(f"There is no dictionary at {path}. `unmix train` makes one.")
-        tensors, header = store.load_tensors(_file(path), _Header)
-        found = cls(**tensors, k=header.k, recipe=header.recipe, origin=header.origin)
-        return found.to(pick_device(device))
+        return cls.of(*store.load_tensors(store.tensor_file(path, FILE), Header)).to(
+            pick_device(device)
+        )
 
-    def _tensors(self) -> dict[str, Tensor]:
+    @classmethod
+    def of(cls, tensors: dict[str, Tensor], header: Header) -> "Dictionary":
+        return cls(**tensors, k=header.k, recipe=header.recipe, origin=header.origin)
+
+    @property
+    def header(self) -> Header:
+        return Header(self.k, self.recipe, self.origin)
+
+    def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def __repr__(self) -> str:
         rule = f"k={self.k}" if self.k else "thresholds"
         place = f", {self.origin.model.name} at {self.origin.site}" if self.origin.model else ""
         return f"Dictionary({self.recipe}, {self.width} latents, {rule}{place})"
-
-
-def _file(path: str | Path) -> Path:
-    path = Path(path).expanduser()
-    return path if path.suffix == ".safetensors" else path / FILE

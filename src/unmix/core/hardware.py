@@ -54,17 +54,26 @@ def chunk_bytes(device: torch.device) -> int:
     return 2**23 if device.type == "cpu" else 2**30
 
 
+def prefers_onednn(weight: Tensor) -> bool:
+    """On x86 with AVX-512, oneDNN's kernel adds the bias for free, and in float32 it is twice as
+    fast on AMD processors as the one that `addmm` picks."""
+    return weight.is_cpu and _ONEDNN and weight.dtype in PRECISIONS.values()
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
 def products(x: Tensor, weight: Tensor, bias: Tensor) -> Iterator[Tensor]:
     """x Wᵀ + b in W's precision, some rows at a time. Each part may overwrite the one before.
 
-    On x86 with AVX-512, oneDNN's kernel adds the bias for free, and in float32 it is twice as fast
-    on AMD processors as the one that `addmm` picks. Other CPUs do best on square tiles.
+    CPUs that do not prefer oneDNN do best on square tiles.
     """
     x, bias = x.to(weight.dtype).contiguous(), bias.to(weight.dtype)
     rows = 512 * max(1, chunk_bytes(x.device) // (512 * len(weight) * x.element_size()))
-    if x.is_cpu and _ONEDNN and len(x) and x.dtype in PRECISIONS.values():
+    if prefers_onednn(weight) and len(x):
         for part in x.split(rows):
-            yield torch.ops.mkldnn._linear_pointwise(part, weight, bias, "none", [], "")
+            yield onednn_linear(part, weight, bias)
         return
     rows, columns = (max(rows, _TILE), _TILE) if x.is_cpu else (rows, len(weight))
     reused = x.new_empty(min(rows, len(x)), len(weight))

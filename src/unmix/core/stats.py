@@ -103,6 +103,31 @@ class Ratio:
         return np.divide(top, bottom, out=np.full(RESAMPLES, np.nan), where=bottom != 0)
 
 
+def auroc(scores: ArrayLike, positive: ArrayLike, clusters: ArrayLike) -> Estimate | None:
+    """The chance that a positive outscores a negative, ties counting half. None without both.
+
+    The variance is DeLong's, summed within clusters. The interval is Wilson's for a proportion
+    with that variance, so it stays inside [0, 1] and has a width when the classes separate.
+    """
+    scores, positive = np.asarray(scores, np.float64), np.asarray(positive, bool)
+    ups, downs = scores[positive], scores[~positive]
+    if not len(ups) or not len(downs):
+        return None
+
+    def below(these: np.ndarray, others: np.ndarray) -> np.ndarray:
+        others = np.sort(others)
+        ranks = np.searchsorted(others, these, "left") + np.searchsorted(others, these, "right")
+        return ranks / (2 * len(others))
+
+    wins, losses = below(ups, downs), 1 - below(downs, ups)
+    value, influence = float(wins.mean()), np.empty(len(scores))
+    influence[positive], influence[~positive] = ((p - value) / len(p) for p in (wins, losses))
+    sums = np.bincount(np.unique(np.asarray(clusters), return_inverse=True)[1], influence)
+    variance, rarer = float(np.square(sums).sum()), min(len(ups), len(downs), len(sums))
+    effective = min(2 * rarer, value * (1 - value) / variance) if variance else rarer
+    return replace(share(value * effective, effective), n=len(scores))
+
+
 def _interval(value: float, draws: np.ndarray, n: int, clusters: int) -> Estimate:
     """Percentiles are too narrow on few clusters, so stretch them by Student's t."""
     freedom = max(1, clusters - 1)

@@ -48,6 +48,12 @@ def file_name(label: str, identity: object) -> str:
     return "-".join([re.sub(r"[^\w.-]", "_", label)[:60], digest])
 
 
+def tensor_file(path: str | Path, name: str) -> Path:
+    """`path` if it names a safetensors file, or else the file `name` inside it."""
+    path = Path(path).expanduser()
+    return path if path.suffix == ".safetensors" else path / name
+
+
 def plain(value: Any) -> Any:
     """Dataclasses, tuples and paths as the lists, dicts and strings of JSON."""
     return TypeAdapter(type(value)).dump_python(value, mode="json")

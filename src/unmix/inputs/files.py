@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, TextIO
 
 import charset_normalizer
 import duckdb
@@ -25,6 +25,7 @@ from unmix.core.errors import UnmixError, first_line
 
 TEXT = (".txt", ".md")
 TABLES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+DELIMITED = (".csv", ".tsv", ".txt")
 # Besides UTF-8. One code page for each script: two for Latin letters could not be told apart.
 ENCODINGS = ["utf_16", "utf_16_le", "utf_32", "cp1252", "cp1251", "cp932", "gb18030", "cp949"]
 MAX_ROW = 2**25  # bytes in one row of a table
@@ -33,6 +34,8 @@ HEADER_WITHIN = 20  # rows of titles and notes that may stand above a header
 # Given a table's column names, in lower case: the ones to read. Raises UnmixError if they lack.
 Choose = Callable[[list[str]], list[str]]
 Row = dict[str, Any]
+# The number of lines before a table's first row, its separator, and its columns' names.
+Layout = tuple[int, str, list[str]]
 
 
 def kind(path: Path) -> str:
@@ -46,7 +49,7 @@ def digest(path: Path) -> str:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
+def open_text(path: Path) -> Iterator[TextIO]:
     """The file as text with plain newlines, whatever its encoding and compression."""
     with reading(path), (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
         sample = file.read(2**20)
@@ -77,7 +80,8 @@ def read_chunks(path: Path, size: int) -> Iterator[str]:
 
 def read_rows(path: Path, choose: Choose) -> Iterator[Row]:
     """The chosen columns of each row. Names match whatever their case or the spaces round them."""
-    readers = {".csv": _csv, ".tsv": _csv, ".json": _json, ".jsonl": _jsonl, ".parquet": _parquet}
+    readers = {".json": _json, ".jsonl": _jsonl, ".parquet": _parquet}
+    readers |= dict.fromkeys(DELIMITED, read_delimited)
     if kind(path) not in readers:
         raise UnmixError(f"{path} is not a table. Tables are {', '.join(TABLES)}.")
     with reading(path):
@@ -117,14 +121,14 @@ def _json(path: Path, choose: Choose) -> Iterator[Row]:
                 yield pick(record, choose)
 
 
-def _csv(path: Path, choose: Choose) -> Iterator[Row]:
+def read_delimited(path: Path, choose: Choose, layout: Layout | None = None) -> Iterator[Row]:
     """Nothing is sniffed: a sniffer may take an apostrophe for a quote and silently merge rows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     with open_text(path) as text:
         head = [text.readline(2**16) for _ in range(HEADER_WITHIN)]
         if not "".join(head).strip():
             return
-        skip, separator, names = _header(head, choose)
+        skip, separator, names = layout or _header(head, choose)
         columns = {name: names.index(name) for name in choose([name for name in names if name])}
 
         def lines() -> Iterator[str]:
@@ -137,7 +141,7 @@ def _csv(path: Path, choose: Choose) -> Iterator[Row]:
         if separator == "\t" and all(
             line.count(separator) == len(names) - 1 for line in lines() if line.strip()
         ):
-            rows = (_cells(line, separator) for line in lines())
+            rows = (cells(line, separator) for line in lines())
         else:
             rows = csv.reader(lines(), delimiter=separator, strict=True, skipinitialspace=True)
         number = 0
@@ -154,14 +158,14 @@ def _csv(path: Path, choose: Choose) -> Iterator[Row]:
             ) from error
 
 
-def _cells(line: str, separator: str) -> list[str]:
+def cells(line: str, separator: str) -> list[str]:
     try:
         return next(csv.reader([line], delimiter=separator, strict=True), [])
     except csv.Error:
         return line.rstrip("\n").split(separator)
 
 
-def _header(lines: list[str], choose: Choose) -> tuple[int, str, list[str]]:
+def _header(lines: list[str], choose: Choose) -> Layout:
     """The first row that names the wanted columns: the lines up to its end, separator and names."""
     found, refusals = [], []
     for separator in "\x1f,;\t|":  # a lone column has no separator, so its commas are text

@@ -32,6 +32,18 @@ class Sites:
                     self._named[Site(kind, layer)] = Point(block.get_submodule(path), is_input)
         self._paths = dict(module.named_modules())
         self._base_paths = dict(module.base_model.named_modules())
+        self._depth = getattr(module.config.get_text_config(), "num_hidden_layers", None)
+        table = module.get_input_embeddings()
+        self.embeddings = Site(next(path for path, m in self._paths.items() if m is table))
+
+    def layers(self) -> list[Site]:
+        """The stream as it enters the first block, and as it leaves each."""
+        if self.family:
+            return [Site("resid_pre", 0), *(Site("resid_post", i) for i in range(len(self.blocks)))]
+        for path, module in self._paths.items():
+            if isinstance(module, nn.ModuleList) and len(module) == self._depth:
+                return [Site(f"{path}.0:input"), *(Site(f"{path}.{i}") for i in range(len(module)))]
+        raise UnmixError(f"Cannot find this model's blocks, so pass --site.\n{self.choices()}")
 
     def find(self, site: str | Site) -> tuple[Site, Point]:
         """The site under its usual name, and its place."""
@@ -51,7 +63,7 @@ class Sites:
             return (
                 f"Sites are {', '.join(f'{kind}.N' for kind in KINDS)}, with N from 0 to "
                 f"{len(self.blocks) - 1}; or a module path, such as "
-                f"{next(p for p in paths if p.endswith('N.mlp'))}."
+                f"{next(p for p in paths if p.endswith(f'N.{self.family.mlp}'))}."
             )
         return f"Name one of its modules: {', '.join(sorted(paths, key=len)[:30])}."
 

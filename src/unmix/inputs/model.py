@@ -1,7 +1,7 @@
 """A `transformers` model that can be read and edited at any site."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from unmix.core.dictionary import ModelId
 from unmix.core.edits import Edit
-from unmix.core.errors import UnmixError
+from unmix.core.errors import UnmixError, first_line
 from unmix.core.hardware import fast_dtype, pick_device
 from unmix.core.site import Site
 from unmix.inputs import pretrained
@@ -57,6 +57,33 @@ class Model:
         model.name, model.revision = name, revision
         return model
 
+    @classmethod
+    def recorded(
+        cls,
+        was: ModelId,
+        bos: bool,
+        given: "str | Path | Model | None" = None,
+        device: str | torch.device | None = None,
+    ) -> "Model":
+        """The model that something was fitted on. `given` is that model, or where it is now."""
+        if not isinstance(given, Model):
+            try:
+                given = cls.load(
+                    given or was.name,
+                    revision=None if given else was.revision,
+                    dtype=getattr(torch, was.dtype),
+                    device=device,
+                    bos=bos,
+                )
+            except UnmixError as error:
+                raise UnmixError(f"{first_line(error)}\nIf it has moved, pass --model.") from error
+        if given.id.fingerprint != was.fingerprint or given.tokenizer.bos != bos:
+            raise UnmixError(
+                f"{given.name} does not have the weights, precision and BOS rule that this was "
+                f"trained on. Point --model at the original {was.short}."
+            )
+        return given
+
     @property
     def device(self) -> torch.device:
         return self.module.device
@@ -68,7 +95,10 @@ class Model:
 
     @property
     def max_context(self) -> int:
-        return getattr(self.module.config.get_text_config(), "max_position_embeddings", 2**20)
+        positions = getattr(self.module.config.get_text_config(), "max_position_embeddings", 2**20)
+        # RoBERTa numbers its positions from just after the padding token's id.
+        padding = getattr(getattr(self.module.base_model, "embeddings", None), "padding_idx", None)
+        return positions if padding is None else positions - padding - 1
 
     @property
     def edited(self) -> bool:
@@ -184,9 +214,14 @@ class Model:
         return replies[0] if isinstance(texts, str) else replies
 
     def continue_ids(
-        self, texts: Inputs, max_new_tokens: int, temperature: float = 0.0, seed: int = 0
+        self,
+        texts: Inputs,
+        max_new_tokens: int,
+        temperature: float = 0.0,
+        seed: int = 0,
+        done: Callable[[], Tensor] | None = None,
     ) -> list[list[int]]:
-        """Each text's new tokens, up to the one that ends it."""
+        """Each text's new tokens, up to the one that ends it. `done` may stop texts sooner."""
         self._check_causal()
         tokens = self.tokenize(texts, for_generation=True)
         self._check_length(tokens.ids.shape[1] + max_new_tokens)
@@ -199,6 +234,7 @@ class Model:
                 max_new_tokens=max_new_tokens,
                 do_sample=bool(temperature),
                 pad_token_id=self.tokenizer.marker,
+                stopping_criteria=[lambda *_, **__: done()] if done else None,
                 **sampling,
             )
         new, ends = out[:, tokens.ids.shape[1] :], self.module.generation_config.eos_token_id
@@ -256,7 +292,9 @@ class Model:
         Later blocks are ignored, and so is the scale. None if the route is not known.
         """
         family = self.sites.family
-        if not (family and self.causal) or site.layer is None or site.name == "mlp_in":
+        if not (family and family.final_norm and self.causal):
+            return None
+        if site.layer is None or site.name == "mlp_in":
             return None
         route = [self.module.base_model.get_submodule(family.final_norm)]
         if site.name in ("heads", "mlp_hidden"):

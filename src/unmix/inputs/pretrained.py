@@ -45,11 +45,16 @@ def load(
     return module.to(device), tokenizer, revision
 
 
-def save_untrained(module: Any, tokenizer: Any, folder: Path, seed: int) -> None:
-    """Save a model of the same architecture with fresh random weights."""
+def untrained(module: Any, seed: int) -> Any:
+    """A model of the same architecture with fresh random weights."""
     with _quiet(), torch.random.fork_rng():
         torch.manual_seed(~seed)
-        type(module)(copy.deepcopy(module.config)).save_pretrained(folder)
+        return type(module)(copy.deepcopy(module.config))
+
+
+def save_untrained(module: Any, tokenizer: Any, folder: Path, seed: int) -> None:
+    with _quiet():
+        untrained(module, seed).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from unmix.core.errors import UnmixError, first_line
 from unmix.inputs import files
-from unmix.inputs.tokenizer import Document
+from unmix.inputs.tokenizer import Document, is_chat
 
 COLUMNS = ("text", "messages", "input_ids")
 RUN_RECORD = "unmix.json"  # marks a run folder
@@ -192,7 +192,7 @@ def _documents(row: files.Row) -> Work:
     if _is_list_of(value, int):
         size = len(value) if len(value) <= PIECE else PIECE // 4
         return (value[i : i + size] for i in range(0, len(value), size))
-    if _is_chat(value):
+    if is_chat(value):
         return iter([value])
     raise ValueError(value)
 
@@ -214,10 +214,6 @@ def _cut(chunks: Iterable[str]) -> Iterator[str]:
 
 def _is_list_of(value: Any, kind: type) -> bool:
     return isinstance(value, list) and bool(value) and all(type(item) is kind for item in value)
-
-
-def _is_chat(value: Any) -> bool:
-    return _is_list_of(value, dict) and all({"role", "content"} <= turn.keys() for turn in value)
 
 
 def _label(one: str | Path | Texts) -> str:

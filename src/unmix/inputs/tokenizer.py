@@ -64,6 +64,25 @@ class Tokenizer:
                 )
         return [ids[1:] if ids[:1] == [self.marker] else ids for ids in encoded]
 
+    def locate(self, texts: Sequence[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        """Each text's ids, and the characters that each of them covers."""
+        if not self.wrapped.is_fast:
+            raise UnmixError("Word labels need a tokenizer that gives offsets; this one does not.")
+        found = self.wrapped(
+            list(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        return list(zip(found["input_ids"], found["offset_mapping"], strict=True))
+
+    @property
+    def added(self) -> int:
+        """How many tokens `batch` puts round a text."""
+        return self.bos + len(self._end)
+
+    @property
+    def framing(self) -> list[int]:
+        """The ids that are not content."""
+        return [self.marker, *self._end]
+
     def batch(self, texts: Inputs, for_generation: bool) -> Tokens:
         if isinstance(texts, Tokens):
             return texts
@@ -84,7 +103,7 @@ class Tokenizer:
 
     def wrap(self, ids: Tensor, mask: Tensor | None = None) -> Tokens:
         mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask
-        return Tokens(ids, mask, mask & ~torch.isin(ids, ids.new_tensor([self.marker, *self._end])))
+        return Tokens(ids, mask, mask & ~torch.isin(ids, ids.new_tensor(self.framing)))
 
     @property
     def chats_have_bos(self) -> bool:
@@ -135,6 +154,11 @@ class Tokenizer:
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise UnmixError(f"The chat template refused a chat: {first_line(error)}") from error
+
+
+def is_chat(value: Any) -> bool:
+    turns = value if isinstance(value, list) and value else [None]
+    return all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in turns)
 
 
 def _is_ids(document: Document) -> bool:

@@ -55,7 +55,7 @@ def svg(figure: Figure) -> Markup:
     return Markup(text)  # matplotlib escapes the text in it
 
 
-def _inline(draw: Callable[P, Figure]) -> Callable[P, Markup]:
+def inline(draw: Callable[P, Figure]) -> Callable[P, Markup]:
     @wraps(draw)
     def drawn(*args: P.args, **kwargs: P.kwargs) -> Markup:
         with styled():
@@ -64,7 +64,7 @@ def _inline(draw: Callable[P, Figure]) -> Callable[P, Markup]:
     return drawn
 
 
-@_inline
+@inline
 def scores(evaluation: Evaluation) -> Figure:
     figure = Figure((8, 2.3))
     axes = figure.subplots()
@@ -92,7 +92,7 @@ def scores(evaluation: Evaluation) -> Figure:
     return figure
 
 
-@_inline
+@inline
 def curves(training: Training) -> Figure:
     figure = Figure((8, 2.1))
     tokens = [point.tokens for point in training.curve]
@@ -118,7 +118,7 @@ def curves(training: Training) -> Figure:
     return figure
 
 
-@_inline
+@inline
 def density(surveys: Sequence[Survey]) -> Figure:
     figure = Figure((8, 2.3))
     axes = figure.subplots()

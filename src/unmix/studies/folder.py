@@ -15,7 +15,7 @@ import unmix
 from unmix.core import store
 from unmix.core.dictionary import FILE as DICTIONARY
 from unmix.core.dictionary import Dictionary
-from unmix.core.errors import UnmixError, first_line
+from unmix.core.errors import UnmixError
 from unmix.evals.agreement import agreements
 from unmix.evals.scores import Evaluation
 from unmix.explanations.labels import RULES, Labels
@@ -30,6 +30,7 @@ from unmix.surveys.survey import FILE as SURVEY
 
 MEMBERS = "dictionaries"
 MAX_FIRINGS = 2**24  # on held-out text, all in memory at once
+_DIGESTS = ("model", "text", "heldout", "data", "validation", "dictionary")
 
 Device = str | torch.device | None
 
@@ -57,7 +58,8 @@ class RunFolder:
         self.questions, self.misses = path / "questions", path / "misses"
         self.labels, self.replies = path / "labels", self.home.path / "replies"
         self.self_explanations = path / "self-explanations.json"
-        self.report = path / "report.html"
+        self.probing, self.monitoring = path / "probing.json", path / "monitoring.json"
+        self.sides, self.report = path / "sides.json", path / "report.html"
 
     def member(self, name: str) -> "RunFolder":
         return RunFolder(self.path / MEMBERS / name)
@@ -73,6 +75,8 @@ class RunFolder:
     def require(self, file: Path, command: str) -> None:
         if not self.record.exists():
             raise UnmixError(f"{self.path} is not a run folder. `unmix run` makes one.")
+        if self.probing.exists():
+            raise UnmixError(f"{self.path} holds a probe, and this needs a dictionary's run.")
         if (self.path / MEMBERS).exists() and "recipe" not in self.settings("train"):
             raise UnmixError(f"{self.path} holds many runs. Name one in {self.path / MEMBERS}.")
         if not file.exists():
@@ -120,7 +124,7 @@ class RunFolder:
             return
         before = record.settings.get(step, {})
         if changes := [
-            f"other {key}" if key in ("model", "text", "heldout") else f"{key} {old}, not {new}"
+            f"other {key}" if key in _DIGESTS else f"{key} {old}, not {new}"
             for key in {**settings, **before}
             if (old := before.get(key)) != (new := settings.get(key))
         ]:
@@ -130,6 +134,8 @@ class RunFolder:
             )
 
     def claim_training(self, settings: dict[str, Any]) -> None:
+        if self.probing.exists():
+            raise UnmixError(f"{self.path} holds a probe. Give --out a new folder.")
         kept = self.checkpoint, self.dictionaries[0], *self.path.glob(f"{MEMBERS}/*/*.safetensors")
         self.claim("train", settings, has_work=(has_work := any(map(Path.exists, kept))))
         if not has_work and self.home is self:  # an abandoned start, perhaps with other settings
@@ -182,21 +188,4 @@ class RunFolder:
         self.require_model()
         origin = Dictionary.load(self.path, "cpu").origin
         assert origin.model
-        if not isinstance(model, Model):
-            was = origin.model
-            try:
-                model = Model.load(
-                    model or was.name,
-                    revision=None if model else was.revision,
-                    dtype=getattr(torch, was.dtype),
-                    device=device,
-                    bos=origin.bos,
-                )
-            except UnmixError as error:
-                raise UnmixError(f"{first_line(error)}\nIf it has moved, pass --model.") from error
-        if model.id.fingerprint != origin.model.fingerprint or model.tokenizer.bos != origin.bos:
-            raise UnmixError(
-                f"{model.name} does not have the weights, precision and BOS rule that "
-                f"{self.path} was trained on. Point --model at the original."
-            )
-        return model
+        return Model.recorded(origin.model, origin.bos, model, device)

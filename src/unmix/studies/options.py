@@ -184,3 +184,23 @@ class EvalOptions(Options):
     def __post_init__(self) -> None:
         if self.questions is not None:
             count(self.questions, "questions", MAX_QUESTIONS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions(Options):
+    """How to generate.
+
+    Parameters
+    ----------
+    max_new_tokens
+        Most tokens to write.
+    temperature
+        0 always takes the likeliest token.
+    """
+
+    max_new_tokens: int = 32
+    temperature: float = 0.0
+
+    def __post_init__(self) -> None:
+        count(self.max_new_tokens, "max-new-tokens", 2**16)
+        positive(self.temperature or None, "temperature")

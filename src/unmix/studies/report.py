@@ -10,29 +10,40 @@ from unmix.core.errors import UnmixError
 from unmix.evals.misses import SecondLook
 from unmix.evals.points import Design, Measured, Point
 from unmix.evals.scores import Evaluation
-from unmix.reports import comparison_page
+from unmix.reports import comparison_page, probe_page
 from unmix.reports.browser import Findings
 from unmix.reports.comparison import Comparison
+from unmix.reports.monitoring import Monitoring
 from unmix.reports.page import render
+from unmix.reports.probing import Probing
 from unmix.reports.results import Training
 from unmix.studies.folder import RunFolder
 from unmix.surveys.survey import Survey
 
 
 def report(folder: str | Path, *, out: str | Path | None = None) -> Path:
-    """Write report.html in a run's or comparison's folder, or the file `out`. Needs no model."""
+    """Write report.html in any command's folder, or the file `out`. Needs no model."""
     run = RunFolder(folder)
     path = Path(out).expanduser() if out else run.report
     if path.suffix.lower() not in (".html", ".htm"):
         raise UnmixError(f"The report is HTML, so --out must end in .html, unlike {path}.")
     if run.design.exists():
         return report_comparison(run, path).report
+    if run.probing.exists():
+        return report_probe(run, path)
     run.require(run.training, "train")
     with run.writing(), progress("Writing the report", None):
         surveys = [Survey.load(file) for file in run.surveys] if run.surveys[0].exists() else []
         looks = [store.load_json(file, SecondLook) for file in sorted(run.misses.glob("*.json"))]
         found = Findings(surveys, run.evaluations(), looks, run.label_sets(), run.explained())
         _write(path, render(Training.load(run.training), found))
+    return path.resolve()
+
+
+def report_probe(run: RunFolder, path: Path) -> Path:
+    with run.writing():
+        watched = store.load_json(run.monitoring, Monitoring) if run.monitoring.exists() else None
+        _write(path, probe_page.render(store.load_json(run.probing, Probing), watched))
     return path.resolve()
 
 

@@ -1,39 +1,17 @@
-"""The command line: flags in, one library call, a table out."""
+"""The commands that train, score and explain dictionaries."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import cyclopts
 from cyclopts import Parameter
 
 import unmix
 from unmix.chat.options import ChatOptions
-from unmix.core.errors import UnmixError, printable
+from unmix.cli.app import MODEL, TEXT, Device, Flat, Folder, Json, Moved, Out, Seed, app, show
+from unmix.core.errors import UnmixError
 from unmix.studies.options import DataOptions, EvalOptions, SweepOptions, TrainOptions
 
-app = cyclopts.App(
-    name="unmix",
-    help=unmix.__doc__,
-    version=unmix.__version__,
-    default_parameter=Parameter(negative=(), consume_multiple=True),
-    result_action="return_value",
-    suppress_keyboard_interrupt=False,
-)
-
-Flat = Parameter(name="*")
-Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object instead of tables.")]
-Seed = Annotated[int, Parameter(help="Seeds every random choice.")]
-Device = Annotated[str | None, Parameter(help="cpu, cuda or mps. Default: the best there is.")]
-Folder = Annotated[Path, Parameter(name="DIR", help="A run folder.")]
-Out = Annotated[Path, Parameter(help="The run folder to write, or to continue.")]
-Moved = Annotated[str | None, Parameter(help="Where the run's model is now, if it has moved.")]
-MODEL = Parameter(help="A Hugging Face name or a folder.")
-TEXT = Parameter(
-    help="Files, folders or globs (txt, md, jsonl, json, csv, tsv, parquet; gzip too), "
-    "or a hub data set as owner/name."
-)
 Train = Annotated[TrainOptions, Flat]
 Eval = Annotated[EvalOptions, Flat]
 Data = Annotated[DataOptions, Flat]
@@ -50,7 +28,7 @@ def demo(
     *, out: Out = Path("runs/demo"), seed: Seed = 0, device: Device = None, as_json: Json = False
 ) -> None:
     """Find and score the features of distilgpt2, with nothing to choose."""
-    _print(unmix.demo(out, seed=seed, device=device), as_json)
+    show(unmix.demo(out, seed=seed, device=device), as_json)
 
 
 @app.command(sort_key=1)
@@ -70,7 +48,7 @@ def run(
 ) -> None:
     """Train, survey, evaluate and report."""
     options = vars(training) | vars(data) | vars(scoring) | vars(chat)
-    _print(unmix.run(model, text, out=out, seed=seed, device=device, **options), as_json)
+    show(unmix.run(model, text, out=out, seed=seed, device=device, **options), as_json)
 
 
 @app.command(sort_key=2)
@@ -91,7 +69,7 @@ def train(
 ) -> None:
     """Train one dictionary and measure it on held-out text."""
     options = vars(training) | vars(data) | {"activations": activations}
-    _print(unmix.train(model, text, out=out, seed=seed, device=device, **options), as_json)
+    show(unmix.train(model, text, out=out, seed=seed, device=device, **options), as_json)
 
 
 @app.command(sort_key=3)
@@ -114,7 +92,7 @@ def survey(
     found = unmix.survey(
         folder, text, tokens=tokens, column=column, out=out, model=model, seed=seed, device=device
     )
-    _print(found, as_json)
+    show(found, as_json)
 
 
 @app.command(name="eval", sort_key=4)
@@ -136,7 +114,7 @@ def evaluate(
 ) -> None:
     """Score how interpretable the latents are, beside a random dictionary."""
     options = vars(scoring) | vars(chat) | {"misses": misses, "dry_run": dry_run}
-    _print(unmix.evaluate(folder, model=model, seed=seed, device=device, **options), as_json)
+    show(unmix.evaluate(folder, model=model, seed=seed, device=device, **options), as_json)
 
 
 @app.command(sort_key=5)
@@ -170,7 +148,7 @@ def features(
 ) -> None:
     """Show which latents fire on a text, and where."""
     found = unmix.features(folder, text, contrast=contrast, top=top, model=model, device=device)
-    _print(found, as_json)
+    show(found, as_json)
 
 
 @app.command(sort_key=7)
@@ -200,7 +178,7 @@ def explain(
         shared |= vars(chat) | {"judge": judge, "dry_run": dry_run}
     elif judge != "local" or dry_run:
         raise UnmixError("--self uses no judge, so leave out --judge and --dry-run.")
-    _print((unmix.self_explain if itself else unmix.explain)(folder, latents, **shared), as_json)
+    show((unmix.self_explain if itself else unmix.explain)(folder, latents, **shared), as_json)
 
 
 @app.command(sort_key=8)
@@ -218,7 +196,7 @@ def pairs(
 ) -> None:
     """Have a language model write sentence pairs for your own concepts, for eval's --pairs."""
     options: dict[str, Any] = vars(chat) | {"each": each, "dry_run": dry_run, "device": device}
-    _print(unmix.write_pairs(concepts, judge=judge, out=out, **options), as_json)
+    show(unmix.write_pairs(concepts, judge=judge, out=out, **options), as_json)
 
 
 @app.command(sort_key=9)
@@ -238,27 +216,4 @@ def compare(
 ) -> None:
     """Compare recipes at equal L0, with baselines and sanity checks of the scores."""
     options = vars(sweep) | vars(data) | vars(scoring) | vars(chat)
-    _print(unmix.compare(model, text, out=out, seed=seed, device=device, **options), as_json)
-
-
-def _print(result: Any, as_json: bool) -> None:
-    from rich.console import Console
-
-    if as_json:
-        print(result.to_json())
-    else:
-        result.show(Console(width=None if sys.stdout.isatty() else 110))
-
-
-def main(arguments: list[str] | None = None) -> None:
-    """Exit status: 0, 2 for a mistake in the input, 130 after Ctrl-C."""
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(arguments, exit_on_error=False, print_error=False)
-    except (UnmixError, cyclopts.CycloptsError) as error:
-        print(f"unmix: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        print("unmix: Stopped. The same command continues from here.", file=sys.stderr)
-        sys.exit(130)
+    show(unmix.compare(model, text, out=out, seed=seed, device=device, **options), as_json)

@@ -1,0 +1,23 @@
+"""The command line: flags in, one library call, a table out."""
+
+import sys
+
+import cyclopts
+
+from unmix.cli import dictionaries, probes  # noqa: F401 - each adds its commands
+from unmix.cli.app import app
+from unmix.core.errors import UnmixError, printable
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit status: 0, 2 for a mistake in the input, 130 after Ctrl-C."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+    except (UnmixError, cyclopts.CycloptsError) as error:
+        print(f"unmix: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("unmix: Stopped. The same command continues from here.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,196 @@
+"""Labelled text from tables, and labelled words from CoNLL-U."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import conllu
+from conllu.exceptions import ParseException
+
+from unmix.core.display import note
+from unmix.core.errors import UnmixError, first_line
+from unmix.inputs import files
+from unmix.inputs.labelled import MAX_LABELS, Labelled, Span
+
+T = TypeVar("T")
+Data = str | Path | Labelled
+
+TEXT = ("text", "sentence", "statement", "messages")
+FIELDS = ("form", "lemma", "upos", "xpos", "deprel")  # of CoNLL-U; other names are features
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names that the user gave."""
+
+    column: str | None = None
+    label: str | None = None
+    group: str | None = None
+    control: str | None = None
+
+
+def read_all(data: Data | Sequence[Data] | None, columns: Columns) -> list[Labelled]:
+    given = [data] if isinstance(data, Data) else data or []
+    return [one if isinstance(one, Labelled) else _read(existing(one), columns) for one in given]
+
+
+def existing(name: str | Path) -> Path:
+    path = Path(name).expanduser()
+    with files.reading(path):
+        if not path.is_file():
+            raise UnmixError(f"There is no file '{str(name)[:200]}'.")
+    return path
+
+
+def _read(path: Path, columns: Columns) -> Labelled:
+    if files.kind(path) == ".conllu":
+        return _treebank(path, columns)
+    wanted = {"column": columns.column or TEXT, "label": columns.label or "label"}
+    wanted |= {flag: name for flag in ("group", "control") if (name := getattr(columns, flag))}
+    rows = list(_limited(_rows(path, wanted), path))
+    texts, labels = ([row[flag] for row in rows] for flag in ("column", "label"))
+    groups, keys = (
+        [r[flag] for r in rows] if flag in wanted else None for flag in ("group", "control")
+    )
+    return Labelled(texts, labels, groups, keys, name=path.name)
+
+
+def read_texts(path: Path, column: str | None) -> Iterator[Any]:
+    """A table's texts, a few at a time. A .txt file that is no table has one on each line."""
+    if files.kind(path) == ".txt" and not column:
+        with files.open_text(path) as text:
+            head = [line for line in islice(text, 100) if line.strip()]
+            if not all("\t" in line for line in head):
+                yield from filter(str.strip, chain(head, text))
+                return
+    yield from (row["column"] for row in _rows(path, {"column": column or TEXT}))
+
+
+def _rows(path: Path, wanted: dict[str, Any]) -> Iterator[files.Row]:
+    """Each row that is not empty, by flag. `wanted` gives each flag's column, or its choices."""
+    choices = {
+        flag: [names.strip().lower()] if isinstance(names, str) else names
+        for flag, names in wanted.items()
+    }
+
+    def choose(names: list[str]) -> list[str]:
+        for flag, allowed in choices.items():
+            if not (found := [name for name in allowed if name in names]):
+                raise _NoColumn(
+                    f"{path} has no column named {' or '.join(allowed)}. It has: "
+                    f"{', '.join(name[:30] for name in names[:12])}.\nName yours with --{flag}."
+                )
+            if names.count(found[0]) > 1:
+                raise UnmixError(f"{path} has two columns named {found[0]}. Rename one.")
+        return [next(name for name in allowed if name in names) for allowed in choices.values()]
+
+    rows = files.read_rows(path, choose)
+    try:
+        first = list(islice(rows, 1))
+    except _NoColumn:
+        if not (layout := _without_header(path)):
+            raise
+        first, rows = [], files.read_delimited(path, choose, layout)
+        note(f"{path} has no header; reading its columns as {' and '.join(layout[2])}.")
+    for number, row in enumerate(chain(first, rows), 1):
+        if isinstance(row.get("messages"), str) and row["messages"].strip():
+            with files.reading(Path(f"{path}, row {number}")):
+                row["messages"] = json.loads(row["messages"])
+        if any(value is not None and str(value).strip() for value in row.values()):
+            yield dict(zip(choices, (row[name] for name in choose(list(row))), strict=True))
+
+
+class _NoColumn(UnmixError):
+    pass
+
+
+def _without_header(path: Path) -> files.Layout | None:
+    """Two columns, in one of which the first value recurs, as a label does and a name does not."""
+    if files.kind(path) not in files.DELIMITED:
+        return None
+    with files.open_text(path) as text:
+        lines = [line for line in text.readlines(2**20) if line.strip(" \t\n,;|")]
+    for separator in "\t,;|":
+        rows = [files.cells(line, separator) for line in lines]
+        if len(rows) > 1 and all(len(row) == 2 for row in rows):
+            columns = [[cell.strip() for cell in column] for column in zip(*rows, strict=True)]
+            labels = min(columns, key=lambda column: len(set(column)))
+            if labels[0] in labels[1:] and len(set(labels)) <= len(rows) / 2:
+                return 0, separator, ["label" if c is labels else "text" for c in columns]
+    return None
+
+
+def _treebank(path: Path, columns: Columns) -> Labelled:
+    """A group is a comment, such as "newdoc id", and holds until the next of its name."""
+    texts, words, labels, keys, groups = [], [], list[Any](), list[Any](), [""]
+    with files.open_text(path) as file:
+        try:
+            for sentence in conllu.parse_incr(file):
+                found = [token for token in sentence if isinstance(token["id"], int)]
+                if [token["id"] for token in found] != list(range(1, len(found) + 1)):
+                    raise ParseException("its words are not numbered 1, 2, 3")
+                if any(len(token) < 10 for token in sentence):
+                    raise ParseException("a line lacks some of the ten columns")
+                groups[-1] = sentence.metadata.get(columns.group) or groups[-1]
+                if found:
+                    text, spans = _spell(sentence)
+                    texts.append(text)
+                    words.append(spans)
+                    groups.append(groups[-1])
+                    labels += [_field(token, columns.label or "upos") for token in found]
+                    keys += [_field(token, columns.control or "form") or "_" for token in found]
+                if len(labels) > MAX_LABELS:
+                    raise _too_many(path)
+        except (ParseException, KeyError) as error:
+            raise UnmixError(
+                f"{path}, sentence {len(texts) + 1:,}, is not CoNLL-U: {first_line(error)}"
+            ) from error
+    for name, values in ((columns.label, labels), (columns.control, keys)):
+        if set(values) == {"none"}:
+            raise UnmixError(
+                f"No word in {path} has a feature named {name}. "
+                f"Name a feature, such as Number, or one of {', '.join(FIELDS)}."
+            )
+    return Labelled(texts, labels, groups[:-1] if columns.group else None, keys, words, path.name)
+
+
+def _field(token: Any, name: str) -> Any:
+    if (name := name.strip().lower()) in FIELDS:
+        return None if token[name] == "_" else token[name]
+    return next((v for key, v in (token["feats"] or {}).items() if key.lower() == name), "none")
+
+
+def _spell(sentence: Iterable[Any]) -> tuple[str, list[Span]]:
+    """The sentence as it was written, and where each word is in it.
+
+    The words of "don't" are its parts; those of French "du", de and le, each get all of it.
+    """
+    tokens = [token for token in sentence if isinstance(token["id"], int) or token["id"][1] == "-"]
+    forms, text, spans = {token["id"]: token["form"] for token in tokens}, "", list[Span]()
+    for token in tokens:
+        first, _, last = token["id"] if isinstance(token["id"], tuple) else [token["id"]] * 3
+        if first <= len(spans):  # part of a token that is already written
+            continue
+        parts, start = [forms[i] for i in range(first, last + 1)], len(text)
+        text += token["form"]
+        for part in parts:
+            if "".join(parts) == token["form"]:
+                spans.append((start, start := start + len(part)))
+            else:
+                spans.append((start, len(text)))
+        text += "" if (token["misc"] or {}).get("SpaceAfter") == "No" else " "
+    return text.removesuffix(" "), spans
+
+
+def _limited(rows: Iterable[T], path: Path) -> Iterator[T]:
+    for number, row in enumerate(rows):
+        if number == MAX_LABELS:
+            raise _too_many(path)
+        yield row
+
+
+def _too_many(path: Path) -> UnmixError:
+    return UnmixError(f"{path} has over {MAX_LABELS:,} labels. Probe a sample of it.")

@@ -1,0 +1,1 @@
+"""Probes with their controls, and monitors."""
