@@ -85,6 +85,8 @@ def main(files, folder):
     else:
         print(f"Its peak is {its_memory:.1f} GB.")
     print(f"usual: {usual:.0f} s, of which {capture:.0f} capture and {fits:.0f} fit")
+    start = timed("-c", f"import unmix; unmix.probe; unmix.Model.load('{MODEL}'); print(0)")[0]
+    print(f"Without imports and loading, {ours - start:.0f} s against {capture + fits:.0f} s")
     print(f"{usual / ours:.1f}x (target {RATIO}x, under {GB} GB)")
 
     # `transformers` gives the last layer only after the final norm, so it does not compare.

@@ -138,7 +138,20 @@ class Model:
         """Tokens padded on the right; for generation, on the left and with a chat's reply begun."""
         tokens = self.tokenizer.batch(texts, for_generation)
         self._check_length(tokens.ids.shape[1])
-        return Tokens(*(part.to(self.device) for part in (tokens.ids, tokens.mask, tokens.content)))
+        ids, mask, content = (t.to(self.device) for t in (tokens.ids, tokens.mask, tokens.content))
+        return Tokens(ids, mask, content, tokens.tree)
+
+    def can_branch(self, length: int) -> bool:
+        """Whether texts of this length give the same activations as a tree in one row."""
+        config = self.module.config.get_text_config()
+        return (
+            bool(self.sites.family and self.sites.family.final_norm)
+            and not self.edited
+            and not getattr(config, "use_bidirectional_attention", False)
+            and getattr(config, "is_causal", True)
+            and config._attn_implementation in ("sdpa", "eager")
+            and length <= (getattr(config, "sliding_window", None) or length)
+        )
 
     @overload
     def capture(
@@ -308,10 +321,14 @@ class Model:
 
     def _forward(self, tokens: Tokens, grad: bool) -> Any:
         options: dict[str, Any] = {"use_cache": False} if self.causal else {}
-        if not tokens.mask[:, 0].all():
+        mask = tokens.mask.long()
+        if tokens.tree:
+            options["position_ids"], visible = (part.to(self.device) for part in tokens.tree)
+            mask = (~visible[:, None]).to(self.module.dtype) * torch.finfo(self.module.dtype).min
+        elif not tokens.mask[:, 0].all():
             options["position_ids"] = (tokens.mask.cumsum(1) - 1).clamp(min=0)
         with self._running(grad):
-            return self.module(input_ids=tokens.ids, attention_mask=tokens.mask.long(), **options)
+            return self.module(input_ids=tokens.ids, attention_mask=mask, **options)
 
     @contextmanager
     def _running(self, grad: bool) -> Iterator[None]:

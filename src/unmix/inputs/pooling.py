@@ -16,12 +16,12 @@ from unmix.core import store
 from unmix.core.dictionary import Dictionary
 from unmix.core.display import progress
 from unmix.core.errors import UnmixError
-from unmix.core.hardware import free_memory
 from unmix.core.site import Site
+from unmix.inputs import packing
 from unmix.inputs.kernels import quick_kernels
 from unmix.inputs.labelled import Labelled
 from unmix.inputs.model import Model
-from unmix.inputs.tokenizer import Document, Tokens
+from unmix.inputs.tokenizer import Document
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,28 +109,19 @@ class Encoded:
         """How many words start inside the last token of the word before."""
         return sum(int((items[1:, 0] < items[:-1, 1]).sum()) for items in self.items)
 
-    def batches(self, model: Model, width: int) -> Iterator[tuple[np.ndarray, Tokens]]:
-        """Texts of about one length, so that little is padding. A token takes `width` floats."""
-        fitting = free_memory(model.device) // (32 * width)
-        budget = min(1024 if model.device.type == "cpu" else 16384, fitting)
-        lengths = np.array([len(ids) + model.tokenizer.added for ids in self.ids])
-        left = np.argsort(-lengths, kind="stable")  # if memory runs out, it does so at once
-        marker = model.tokenizer.marker  # `tokenize` takes one off the front
-        while len(left):
-            most = left[: max(1, budget // lengths[left[0]])]
-            # A smaller batch is worth it, down to a third, if it saves padding.
-            alike = int((lengths[most] > 0.95 * lengths[left[0]]).sum())
-            texts, left = np.split(left, [max(alike, len(most) // 3)])
-            yield texts, model.tokenize([[marker, *self.ids[i].tolist()] for i in texts])
+    def batches(self, model: Model, width: int, *, share: bool) -> Iterator[packing.Batch]:
+        return packing.batches(model, list(map(model.tokenizer.framed, self.ids)), width, share)
 
     def pooled(self, model: Model, views: Sequence[View]) -> Iterator[tuple[Tensor, list[Tensor]]]:
         """Batch by batch, the items' numbers and their vectors in each view."""
         firsts = np.cumsum([0, *map(len, self.items)])
-        for texts, tokens in self.batches(model, sum(widths(model, views))):
-            length, counts = tokens.ids.shape[1], firsts[texts + 1] - firsts[texts]
-            rows = np.repeat(np.arange(len(texts)) * length + model.tokenizer.bos, counts)
-            starts, ends = np.concatenate([self.items[i] for i in texts]).T + rows
+        for batch in self.batches(model, sum(widths(model, views)), share=True):
+            tokens, texts = batch.tokens, batch.texts
+            counts = firsts[texts + 1] - firsts[texts]
+            before = np.cumsum([model.tokenizer.bos, *map(len, batch.places[:-1])]).repeat(counts)
+            starts, ends = np.concatenate([self.items[i] for i in texts]).T + before
             members, bags = _ranges(starts, ends - starts)
+            members = torch.from_numpy(np.concatenate(batch.places)).long()[members]
             kept = tokens.content.flatten().cpu()[members]
             members, sizes = members[kept].to(model.device), bags[kept].bincount().to(model.device)
             captured = model.capture(tokens, [view.site for view in views])

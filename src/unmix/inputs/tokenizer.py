@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import jinja2
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -18,11 +19,15 @@ Document = str | list[dict[str, Any]] | list[int]
 
 @dataclass(frozen=True)
 class Tokens:
-    """[text, position] tensors. `mask` is False at padding; `content` is also False at BOS."""
+    """[text, position] tensors. `mask` is False at padding; `content` is also False at BOS.
+
+    Where a row holds several texts, `tree` has each token's position and the tokens it attends to.
+    """
 
     ids: Tensor
     mask: Tensor
     content: Tensor
+    tree: tuple[Tensor, Tensor] | None = None
 
 
 # A document or a list of them; or, used as given, ids [text, position] or a tokenizer's output.
@@ -75,7 +80,7 @@ class Tokenizer:
 
     @property
     def added(self) -> int:
-        """How many tokens `batch` puts round a text."""
+        """How many tokens `framed` puts round a text."""
         return self.bos + len(self._end)
 
     @property
@@ -100,6 +105,10 @@ class Tokenizer:
             raise UnmixError("There is no text to run the model on.")
         padded = pad_sequence(rows, True, -1, "left" if for_generation else "right")
         return self.wrap(padded.where(padded >= 0, self.marker), padded >= 0)
+
+    def framed(self, ids: np.ndarray) -> np.ndarray:
+        """A text's ids as the model reads them."""
+        return np.concatenate([[self.marker] * self.bos, ids, self._end]).astype(np.int32)
 
     def wrap(self, ids: Tensor, mask: Tensor | None = None) -> Tokens:
         mask = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask

@@ -39,7 +39,8 @@ class Scorer:
             return encoded.read(model, view, self.of_vectors).cpu().numpy()
         found = np.empty(len(encoded.ids), np.float32)
         with encoded.reading(model, "Reading") as advance:
-            for texts, tokens in encoded.batches(model, 4 * sum(widths(model, [view]))):
+            for batch in encoded.batches(model, 4 * sum(widths(model, [view])), share=False):
+                tokens, texts = batch.tokens, batch.texts
                 scores = Watch(self, view).add(model.capture(tokens, view.site), tokens.content)
                 found[advance(torch.from_numpy(texts)).numpy()] = scores.amax(1).cpu().numpy()
         return found
