@@ -107,7 +107,7 @@ class Probing(Result):
     def tables(self) -> list[Table]:
         ending = [self.conclusion, *self.notes, f"Report: {self.report and self.report.as_uri()}"]
         return [
-            self.scores_table("By site, each at its best regularisation", self.by_site),
+            *self.scores_tables("by site", self.by_site),
             self.main_table(),
             *([self.transfer_table()] if self.transfer else []),
             Table("What this shows", [], [], ending),
@@ -130,21 +130,23 @@ class Probing(Result):
             notes.append(f"Latents read: {', '.join(map(str, self.latents[:16]))}{more}.")
         return Table(self.title, ["", "Test accuracy", "The probe's lead"], rows, notes)
 
-    def scores_table(self, title: str, scores: list[Score]) -> Table:
+    def scores_tables(self, what: str, scores: list[Score]) -> list[Table]:
+        return [self._scores(what, [s for s in scores if s.kind == kind]) for kind in self.kinds]
+
+    def _scores(self, what: str, scores: list[Score]) -> Table:
+        kind = KINDS[scores[0].kind]
         columns = {
-            "Kind": [KINDS[s.kind].title for s in scores] if len(self.kinds) > 1 else None,
             "Site": [s.site + " *" * self.chose(s) for s in scores],
-            KINDS[self.kind].regulariser or "L2": [
-                f"{s.strength:g}" if s.strength else "" for s in scores
-            ],
+            kind.regulariser or "": kind.regulariser and [f"{s.strength:g}" for s in scores],
             "Validation": [f"{s.validation:.3f}" for s in scores],
             "Test": [str(s.accuracy) for s in scores],
             "Control": self.control and [cell(s.control) for s in scores],
             "Selectivity": self.control and [cell(s.selectivity) for s in scores],
         }
-        shown = {name: cells for name, cells in columns.items() if cells and any(cells)}
+        shown = {name: cells for name, cells in columns.items() if cells}
         rows = list(zip(*shown.values(), strict=True))
-        return Table(title, list(shown), rows, ["* Chosen on the validation data."])
+        notes = ["* Chosen on the validation data."] * any(map(self.chose, scores))
+        return Table(f"{_capital(kind.title)} probes {what}", list(shown), rows, notes)
 
     def chose(self, score: Score) -> bool:
         return (score.kind, score.site, score.strength) == (self.kind, self.site, self.strength)
@@ -200,6 +202,11 @@ class Probing(Result):
             said.append("Memorisation was not tested with a control task.")
         elif self.selectivity.low <= 0:
             said.append("The same probe learns random labels as well, so it may only memorise.")
+        elif self.control.value >= 0.95 * self.control_task.ceiling:
+            said.append(
+                "The same probe memorises nearly every random label that it can, so only its "
+                f"{100 * self.selectivity.value:.0f} points above that say more."
+            )
         else:
             said.append(
                 f"The same probe scores {100 * self.selectivity.value:.0f} points less on random "
