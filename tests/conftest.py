@@ -94,6 +94,20 @@ def finished(tmp_path_factory, model_folder, text_file, pairs_file):
     return unmix.run(model_folder, text_file, out=out, **scoring, **SMALL)
 
 
+@pytest.fixture(scope="session")
+def probed(tmp_path_factory, model_folder):
+    """A probe of a tiny model. Tests that write take `probe_folder`, a copy."""
+    data, out = tiny.labelled(700), tmp_path_factory.mktemp("runs") / "probe"
+    wrong = [f"{HOSTILE} {i} {tiny.WORDS[0]}" for i in range(10)]
+    data = unmix.Labelled([*data.texts, *wrong], data.labels + ["no"] * 10, name="<b>$x^$")
+    return unmix.probe(model_folder, data, test=tiny.labelled(60, 1), out=out)
+
+
+@pytest.fixture
+def probe_folder(probed, tmp_path):
+    return Path(shutil.copytree(probed.report.parent, tmp_path / "probe"))
+
+
 @pytest.fixture
 def folder(finished, tmp_path):
     return Path(shutil.copytree(finished.report.parent, tmp_path / "copy"))

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import tiny
 from conftest import HOSTILE, missing
 from playwright.sync_api import expect, sync_playwright
 from server import Says
@@ -144,3 +145,17 @@ def test_a_comparison_leads_to_each_dictionarys_features(browser, compared):
     page.click("text=neurons at")
     expect(page.locator("#feature h1")).to_contain_text("Latent")
     assert not problems
+
+
+def test_a_probes_report_shows_its_findings_and_keeps_text_as_text(browser, probe_folder):
+    found = unmix.monitor(probe_folder, rate=0.1, test=tiny.labelled(60, 2))
+    page, problems = browser.new_page(), []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: problems.append(message.text))
+    page.goto(found.report.as_uri())
+    expect(page.locator("h1")).to_contain_text("<b>$x^$")
+    expect(page.locator(".conclusion")).to_contain_text("None of this shows that the model uses")
+    expect(page.locator("td.text").first).to_contain_text(HOSTILE)
+    expect(page.locator("figure svg")).to_have_count(3)
+    expect(page.get_by_text(f"{found.heldout.recall.value:.3f}").first).to_be_visible()
+    assert not problems and page.evaluate("window.hit") is None

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+from scipy.stats import norm
+from sklearn.metrics import roc_auc_score
 
-from unmix.core.stats import Ratio, share
+from unmix.core.stats import Ratio, auroc, share
 
 
 def test_wilson_known_answers():
@@ -37,3 +39,17 @@ def test_pairing_removes_what_clusters_share():
     ours, theirs = (Ratio.of(values, 1, range(40)) for values in (base + 0.02, base))
     assert ours.minus(theirs, paired=True).low == pytest.approx(0.02)
     assert ours.minus(theirs, paired=False).low < 0
+
+
+def test_auroc_equals_scikit_learns_and_its_interval_covers():
+    chance, covered = np.random.default_rng(0), 0
+    positive, truth = np.arange(120) < 40, norm.cdf(1.5 / 2**0.5)
+    for _ in range(400):
+        scores = chance.normal(size=120) + 1.5 * positive
+        found = auroc(scores.repeat(3), positive.repeat(3), np.arange(120).repeat(3))
+        covered += found.low <= truth <= found.high
+    assert 0.93 <= covered / 400 <= 0.995
+    tied = scores.round()
+    assert auroc(tied, positive, range(120)).value == pytest.approx(roc_auc_score(positive, tied))
+    assert auroc(positive, positive, range(120)).low < 1
+    assert auroc(scores, positive & False, range(120)) is None

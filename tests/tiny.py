@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers
 
-from unmix import Dictionary, Judge, Model, Verdict
+from unmix import Dictionary, Judge, Labelled, Model, Verdict
 from unmix.core.dictionary import Origin
 from unmix.core.hardware import pick_device
 
@@ -78,6 +78,24 @@ def model(family="gpt2", seed=0, **changes):
     return Model(
         transformers.AutoModelForCausalLM.from_config(config).eval().to(DEVICE), tokenizer()
     )
+
+
+def encoder(family="bert", **changes):
+    sizes = {"hidden_size": N, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"hidden_dim" if family == "distilbert" else "intermediate_size": 48}
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=len(tokenizer()), initializer_range=0.1, **sizes | changes
+    )
+    torch.manual_seed(0)
+    return Model(transformers.AutoModel.from_config(config).eval().to(DEVICE), tokenizer())
+
+
+def labelled(count, seed=0, words=6):
+    """A text is "yes" if it ends in one of the first ten words, and "no" in one of the next ten."""
+    texts, chance = documents(count, seed, words), random.Random(seed)
+    ends = [chance.randrange(10) + 10 * (i % 2) for i in range(count)]
+    texts = [f"{text[1:-1]} {WORDS[end]}" for text, end in zip(texts, ends, strict=True)]
+    return Labelled(texts, ["yes" if end < 10 else "no" for end in ends], name=f"words-{seed}")
 
 
 def dictionary(width=64, n=N, k=4, seed=0, **origin):
