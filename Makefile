@@ -14,16 +14,17 @@ test: .venv/.dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest
 
-test-slow: .venv/.dev .venv-peers/.installed
+test-slow: .venv/.dev .venv-peers/.steering
 	.venv-peers/bin/pytest -m peers tests/test_peers.py
 	$(BIN)/pytest -m slow --durations=10
 
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/pytest
 
-bench: .venv-peers/.installed
-	.venv-peers/bin/python benchmarks/step.py; steps=$$?; \
-	.venv-peers/bin/python benchmarks/runs.py && exit $$steps
+bench: .venv-peers/.steering
+	missed=0; for script in step runs steering; do \
+	  .venv-peers/bin/python benchmarks/$$script.py || missed=1; \
+	done; exit $$missed
 
 bench-demo: .venv/.demo
 	$(BIN)/python benchmarks/job.py demo
@@ -41,3 +42,8 @@ endef
 
 .venv-%/.installed: pyproject.toml requirements/%.txt
 	$(call environment,-r requirements/$*.txt -e .)
+
+# It asks for transformers 4, and works with 5.
+.venv-peers/.steering: .venv-peers/.installed
+	$(@D)/bin/pip install -q --no-deps steering-vectors==0.12.2
+	touch $@

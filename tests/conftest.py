@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import shutil
@@ -98,9 +99,28 @@ def finished(tmp_path_factory, model_folder, text_file, pairs_file):
 def probed(tmp_path_factory, model_folder):
     """A probe of a tiny model. Tests that write take `probe_folder`, a copy."""
     data, out = tiny.labelled(700), tmp_path_factory.mktemp("runs") / "probe"
-    wrong = [f"{HOSTILE} {i} {tiny.WORDS[0]}" for i in range(10)]
-    data = unmix.Labelled([*data.texts, *wrong], data.labels + ["no"] * 10, name="<b>$x^$")
-    return unmix.probe(model_folder, data, test=tiny.labelled(60, 1), out=out)
+    held = tiny.labelled(140, 9)
+    held = unmix.Labelled([*held.texts, f"{HOSTILE} {held.texts[0]}"], [*held.labels, "no"])
+    data = dataclasses.replace(data, name="<b>$x^$")
+    return unmix.probe(model_folder, data, heldout=held, test=tiny.labelled(60, 1), out=out)
+
+
+@pytest.fixture(scope="session")
+def steered(tmp_path_factory, model_folder):
+    """A tiny model, pushed towards a few words by the mean of their unembeddings."""
+    model, words = unmix.Model.load(model_folder), tiny.WORDS[:6]
+    ids = [ids[0] for ids in model.tokenizer.encode([f" {word}" for word in words])]
+    vector = model.module.get_output_embeddings().weight[ids].detach().mean(0)
+    return unmix.steer(
+        model,
+        direction=unmix.Direction.along(vector, "resid_post.2"),
+        function=lambda _, texts: [sum(map(text.count, words)) for text in texts],
+        prompts=[f"{HOSTILE} {i}" for i in range(24)],
+        neutral=model.generate(["a"] * 30, temperature=1, max_new_tokens=60),
+        prompt=["one", "two"],
+        out=tmp_path_factory.mktemp("runs") / "steer",
+        **{"samples": 96, "null": 8, "max_new_tokens": 16, "budget": 0.05, "plain": True},
+    )
 
 
 @pytest.fixture

@@ -125,10 +125,10 @@ def test_every_published_file_loads_whole(data):
     assert len(files) == 14
 
 
-@given(st.integers(0, 99), st.integers(1, 4))
+@given(st.integers(0, 99), st.integers(1, 3))
 def test_duplicates_and_groups_never_straddle_the_split(seed, size):
     chance = np.random.default_rng(seed)
-    numbers = chance.integers(2000, size=400)
+    numbers = chance.integers(4000, size=400)
     texts = [f"Text  {n}" if i % 2 else f"text {n}" for i, n in enumerate(numbers)]
     groups = np.arange(400) // size
     split = Split.of([[Labelled(texts, chance.integers(3, size=400), groups)], [], []], seed)

@@ -6,13 +6,12 @@ from torch.testing import assert_close
 
 from unmix import Ablate, Add, Apply, Direction, Model, Site, Splice, UnmixError
 from unmix.core.site import KINDS
-from unmix.inputs.families import FAMILIES
 
 TEXTS = ["a long text with many tokens", "short"]
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
-@pytest.fixture(params=sorted(FAMILIES))
+@pytest.fixture(params=tiny.DECODERS)
 def model(request):
     return tiny.model(request.param)
 

@@ -48,14 +48,12 @@ def test_a_monitor_is_measured_on_text_that_nothing_has_seen(probe_folder, model
     seen, fresh = tiny.labelled(700), tiny.labelled(400, 3)
     flipped = replace(other := tiny.labelled(60, 4), labels=other.labels[::-1], name="flipped")
     found = unmix.monitor(probe_folder, rate=0.05, data=[seen, fresh], test=flipped, model=model)
-    assert found.heldout.left_out > 550 and found.heldout.recall.value > 0.8
-    assert found.calibration.negatives + found.heldout.false_positives.n == pytest.approx(
-        270, abs=3
-    )
+    assert found.heldout.left_out == 700 and found.heldout.recall.value > 0.8
+    assert found.calibration.negatives == found.heldout.false_positives.n == 100
     assert found.heldout.false_positives.value < 0.1 < found.shifted[0].false_positives.low
     assert "clearly exceeded on flipped" in repr(found)
     again = unmix.monitor(probe_folder, test=fresh, model=model)
-    assert again.calibration == found.calibration and again.shifted[1].left_out > 50
+    assert again.calibration == found.calibration and again.shifted[1].left_out == 100
     flags = [one.flagged for one in Monitor.load(probe_folder).scan(model, iter(other.texts))]
     assert np.mean(flags[::2]) == found.shifted[0].false_positives.value
 

@@ -105,3 +105,23 @@ def test_other_recipes_have_saelenss_gradients(name, exact):
     sum(losses).backward()
     assert_close(sae.W_enc.grad.T, recipe.encoder.grad, atol=1e-5, rtol=1e-4)
     assert_close(sae.W_dec.grad, recipe.decoder.grad, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama"])
+def test_steering_vectors(family):
+    import copy
+
+    import tiny
+    from steering_vectors import train_steering_vector
+
+    import unmix
+
+    model, positives, negatives = tiny.model(family), *(tiny.documents(9, i, 4 + i) for i in (0, 1))
+    pairs, tokenizer = list(zip(positives, negatives, strict=True)), copy.deepcopy(tiny.tokenizer())
+    theirs = train_steering_vector(model.module, tokenizer, pairs, layers=[1], batch_size=4)
+    ours = unmix.mean_difference(model, positives, negatives, "resid_post.1", "last")
+    assert_close(ours.write[0], theirs.layer_activations[1].cpu(), atol=1e-5, rtol=1e-4)
+    with theirs.apply(model.module, multiplier=2):
+        expected = model.logits(positives)
+    with model.edit(unmix.Add(ours, 2)):
+        assert_close(model.logits(positives), expected, atol=1e-4, rtol=1e-4)

@@ -170,7 +170,7 @@ def test_a_sparse_probe_reads_a_runs_latents(finished, model_folder, tmp_path):
     assert probe.direction().write.shape == (1, tiny.N)
     with pytest.raises(UnmixError, match="dictionary was trained on tiny"):
         unmix.probe(tiny.model(seed=1), data, dictionary=run, out=tmp_path / "b")
-    with pytest.raises(UnmixError, match="holds a dictionary's run"):
+    with pytest.raises(UnmixError, match="belongs to `unmix train`"):
         unmix.probe(model, data, out=run)
 
 

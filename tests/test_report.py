@@ -159,3 +159,13 @@ def test_a_probes_report_shows_its_findings_and_keeps_text_as_text(browser, prob
     expect(page.locator("figure svg")).to_have_count(3)
     expect(page.get_by_text(f"{found.heldout.recall.value:.3f}").first).to_be_visible()
     assert not problems and page.evaluate("window.hit") is None
+
+
+def test_a_steering_report_plots_the_price_and_sets_samples_side_by_side(browser, steered):
+    page = browser.new_page()
+    page.goto(steered.report.as_uri())
+    expect(page.locator("figure svg")).to_have_count(2)
+    sample = page.locator(".miss").first
+    expect(sample).to_contain_text(HOSTILE)
+    assert len({side.bounding_box()["y"] for side in sample.locator(".label").all()}) == 1
+    assert sample.locator(".label").count() == 4 and page.evaluate("window.hit") is None

@@ -10,6 +10,7 @@ import transformers
 from unmix import Dictionary, Judge, Labelled, Model, Verdict
 from unmix.core.dictionary import Origin
 from unmix.core.hardware import pick_device
+from unmix.inputs.families import FAMILIES
 
 DEVICE = pick_device()  # the tests run on a GPU where there is one
 N = 32
@@ -29,6 +30,7 @@ CONFIGS = {
         ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"], _LLAMA
     ),
 }
+DECODERS = sorted(name for name, family in FAMILIES.items() if family.final_norm)
 _random = random.Random(0)
 WORDS = sorted({"".join(_random.choices("abdegiklmnoprstu", k=4)) for _ in range(150)})
 

@@ -10,7 +10,7 @@ _EXPORTS = {
     "core.codes": ["Codes"],
     "core.dictionary": ["Dictionary"],
     "core.direction": ["Direction"],
-    "core.edits": ["Ablate", "Add", "Apply", "Edit", "Splice"],
+    "core.edits": ["Ablate", "Add", "Apply", "Clamp", "Edit", "Splice"],
     "core.errors": ["UnmixError"],
     "core.site": ["Site"],
     "core.stats": ["Estimate"],
@@ -20,6 +20,9 @@ _EXPORTS = {
     "judges.question": ["Judge", "Verdict"],
     "probes.monitor": ["Monitor"],
     "probes.probe": ["Probe"],
+    "steering.levers": ["mean_difference"],
+    "studies.generate": ["export", "generate"],
+    "studies.steer": ["steer"],
     "studies.compare": ["compare"],
     "studies.demo": ["demo"],
     "studies.evaluate": ["evaluate"],
@@ -47,6 +50,7 @@ if TYPE_CHECKING:
     from unmix.core.edits import Ablate as Ablate
     from unmix.core.edits import Add as Add
     from unmix.core.edits import Apply as Apply
+    from unmix.core.edits import Clamp as Clamp
     from unmix.core.edits import Edit as Edit
     from unmix.core.edits import Splice as Splice
     from unmix.core.errors import UnmixError as UnmixError
@@ -59,18 +63,22 @@ if TYPE_CHECKING:
     from unmix.judges.question import Verdict as Verdict
     from unmix.probes.monitor import Monitor as Monitor
     from unmix.probes.probe import Probe as Probe
+    from unmix.steering.levers import mean_difference as mean_difference
     from unmix.studies.compare import compare as compare
     from unmix.studies.demo import demo as demo
     from unmix.studies.evaluate import evaluate as evaluate
     from unmix.studies.explain import explain as explain
     from unmix.studies.explain import self_explain as self_explain
     from unmix.studies.features import features as features
+    from unmix.studies.generate import export as export
+    from unmix.studies.generate import generate as generate
     from unmix.studies.monitor import monitor as monitor
     from unmix.studies.probe import probe as probe
     from unmix.studies.report import report as report
     from unmix.studies.run import run as run
     from unmix.studies.scan import scan as scan
     from unmix.studies.scan import watch as watch
+    from unmix.studies.steer import steer as steer
     from unmix.studies.survey import survey as survey
     from unmix.studies.train import train as train
     from unmix.studies.train import train_many as train_many

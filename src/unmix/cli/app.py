@@ -8,6 +8,7 @@ import cyclopts
 from cyclopts import Parameter
 
 import unmix
+from unmix.chat.options import ChatOptions
 
 app = cyclopts.App(
     name="unmix",
@@ -30,6 +31,8 @@ TEXT = Parameter(
     help="Files, folders or globs (txt, md, jsonl, json, csv, tsv, parquet; gzip too), "
     "or a hub data set as owner/name."
 )
+Chat = Annotated[ChatOptions, Parameter(name="*", group="With a language model as the judge")]
+NewOut = Annotated[Path | None, Parameter(help="The folder to write. Default: under runs/.")]
 Files = list[str] | None
 
 

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 import unmix
 from unmix.chat.options import ChatOptions
-from unmix.cli.app import MODEL, TEXT, Device, Flat, Folder, Json, Moved, Out, Seed, app, show
+from unmix.cli.app import MODEL, TEXT, Chat, Device, Flat, Folder, Json, Moved, Out, Seed, app, show
 from unmix.core.errors import UnmixError
 from unmix.studies.options import DataOptions, EvalOptions, SweepOptions, TrainOptions
 
@@ -16,7 +16,6 @@ Train = Annotated[TrainOptions, Flat]
 Eval = Annotated[EvalOptions, Flat]
 Data = Annotated[DataOptions, Flat]
 Sweep = Annotated[SweepOptions, Flat]
-Chat = Annotated[ChatOptions, Parameter(name="*", group="With a language model as the judge")]
 DryRun = Annotated[bool, Parameter(help="Show the number of questions and their cost, and stop.")]
 WRITER = "anthropic:MODEL, openai:MODEL or hf:MODEL"
 CHAT = ChatOptions()

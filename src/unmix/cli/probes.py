@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 import unmix
-from unmix.cli.app import MODEL, Device, Files, Flat, Json, Moved, Seed, app, show
+from unmix.cli.app import MODEL, Device, Files, Flat, Json, Moved, NewOut, Seed, app, show
 from unmix.core.errors import UnmixError
 from unmix.studies.options import SamplingOptions
 from unmix.studies.probe_options import ColumnOptions, ProbeOptions, RateOptions
@@ -33,9 +33,7 @@ def probe(
     ] = None,
     columns: Columns = COLUMNS,
     probing: Annotated[ProbeOptions, Flat] = PROBE,
-    out: Annotated[
-        Path | None, Parameter(help="The folder to write. Default: under runs/.")
-    ] = None,
+    out: NewOut = None,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,

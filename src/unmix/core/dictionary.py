@@ -12,27 +12,12 @@ from torch import Tensor
 
 from unmix.core import ops, store
 from unmix.core.codes import Codes
-from unmix.core.direction import Direction
+from unmix.core.direction import Direction, ModelId
 from unmix.core.errors import UnmixError
 from unmix.core.hardware import fast_dtype, pick_device
 from unmix.core.site import Site
 
 FILE = "dictionary.safetensors"
-
-
-@dataclass(frozen=True)
-class ModelId:
-    """Enough to load a model again and to notice if it has changed."""
-
-    name: str
-    revision: str | None
-    dtype: str
-    fingerprint: str
-
-    @property
-    def short(self) -> str:
-        """For reports, which get shared: a model's folder goes by its last name only."""
-        return self.name if self.revision else Path(self.name).name
 
 
 @dataclass(frozen=True)
@@ -159,7 +144,7 @@ class Dictionary:
             self.decoder[[i]],
             self.encoder_bias[[i]],
             f"latent {i}",
-            origin.model.name if origin.model else None,
+            origin.model,
         )
 
     @cached_property

@@ -1,11 +1,32 @@
 """A line or small subspace at a site."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from unmix.core.site import Site
+
+
+@dataclass(frozen=True)
+class ModelId:
+    """Enough to load a model again and to notice if it has changed."""
+
+    name: str
+    revision: str | None
+    dtype: str
+    fingerprint: str
+
+    @property
+    def short(self) -> str:
+        """For reports, which get shared: a model's folder goes by its last name only."""
+        return self.name if self.revision else Path(self.name).name
+
+    def like(self, other: "ModelId") -> bool:
+        """Whether they are the same weights, perhaps in two precisions."""
+        named = (self.name, self.revision) == (other.name, other.revision)
+        return self.fingerprint == other.fingerprint or (named and self.dtype != other.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +41,7 @@ class Direction:
     write: Tensor = field(repr=False)
     offset: Tensor = field(repr=False)
     origin: str
-    model: str | None = None
+    model: ModelId | None = field(default=None, repr=False)
 
     @classmethod
     def along(cls, vector: Tensor, site: str | Site) -> "Direction":

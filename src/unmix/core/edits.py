@@ -1,27 +1,52 @@
 """Changes to activations, as values. `with model.edit(...)` applies them."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from unmix.core.dictionary import Dictionary
-from unmix.core.direction import Direction
+from unmix.core import store
+from unmix.core.dictionary import Dictionary, Origin
+from unmix.core.direction import Direction, ModelId
 from unmix.core.errors import UnmixError
 from unmix.core.site import Site
 
+FILE = "edit.safetensors"
+
+
+@dataclass(frozen=True)
+class Places:
+    """The tokens that an edit is looking at: in generation, only the newest.
+
+    `content` and `positions` are [text, position]: False at BOS and padding, and counted from 0 at
+    a text's first token. `prompt` [text, 1] is how many tokens of each text were given.
+    """
+
+    content: Tensor
+    positions: Tensor
+    prompt: Tensor
+
 
 class Edit:
-    """Subclass this for an edit of your own, or wrap a function in `Apply`."""
+    """Subclass this for an edit of your own, or wrap a function in `Apply`. `a + b` does both."""
 
     @property
     def where(self) -> str | Site:
         raise NotImplementedError
 
-    def __call__(self, h: Tensor, content: Tensor) -> Tensor:
-        """New activations for float32 h [text, position, n]; `content` is False at BOS."""
+    def __call__(self, h: Tensor, at: Places) -> Tensor:
+        """New activations for float32 h [text, position, n]."""
         raise NotImplementedError
+
+    @property
+    def model(self) -> ModelId | None:
+        """The only model that it is meant for."""
+        return None
 
     @property
     def reads(self) -> Site | None:
@@ -30,6 +55,41 @@ class Edit:
 
     def given(self, source: Tensor) -> "Edit":
         return self
+
+    def parts(self, writers: Callable[[], list[Site]]) -> Sequence["Edit"]:
+        """Itself as edits at one site each. `writers` gives the sites that add to the stream."""
+        return [self]
+
+    def scaled(self, factor: float) -> "Edit":
+        """With its strength multiplied."""
+        if not hasattr(self, "strength"):
+            raise UnmixError(f"{type(self).__name__} has no strength to change.")
+        return replace(self, strength=self.strength * factor)  # type: ignore[type-var]
+
+    def at(self, positions: str | int | Iterable[int]) -> "Edit":
+        """Only at some positions: "prompt", "reply", or numbers; −1 is the prompt's last token.
+
+        "reply" starts at the prompt's last token, which is where the first new one is chosen.
+        """
+        if not isinstance(positions, str):
+            given = positions if isinstance(positions, Iterable) else [positions]
+            return At(self, [operator.index(position) for position in given])
+        if positions not in ("all", "prompt", "reply"):
+            raise UnmixError(f"Positions are all, prompt, reply or numbers; not '{positions}'.")
+        return self if positions == "all" else At(self, positions)
+
+    def __add__(self, other: "Edit") -> "Edit":
+        return Together([self, other])
+
+    def save(self, path: str | Path) -> None:
+        """Write a .safetensors file, or edit.safetensors inside a folder."""
+        store.save_object(store.tensor_file(path, FILE), self, _SAVED)
+
+    @staticmethod
+    def load(path: str | Path) -> "Edit":
+        if not (file := store.tensor_file(path, FILE)).exists():
+            raise UnmixError(f"There is no edit at {path}. `unmix steer` makes one.")
+        return store.load_object(file, _SAVED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +104,10 @@ class _Along(Edit):
                 "Give it one with Direction.along(direction.write, site)."
             )
         return self.direction.site
+
+    @property
+    def model(self) -> ModelId | None:
+        return self.direction.model
 
     def _vectors(self, h: Tensor) -> Tensor:
         write = self.direction.write
@@ -61,49 +125,107 @@ class Add(_Along):
 
     strength: float | Tensor = 1.0
 
-    def __call__(self, h: Tensor, content: Tensor) -> Tensor:
-        strength = torch.as_tensor(self.strength).to(h).reshape(-1, 1, 1)
-        if len(strength) not in (1, len(h)):
-            raise UnmixError(f"Add has {len(strength)} strengths for {len(h)} texts.")
-        return h + strength * self._vectors(h).sum(0)
+    def __call__(self, h: Tensor, at: Places) -> Tensor:
+        return h + _per_text(self.strength, h) * self._vectors(h).sum(0)
+
+
+@dataclass(frozen=True, eq=False)
+class AddInTurn(_Along):
+    """Adds the direction's first vector at position 0, its second at position 1, and so on."""
+
+    strength: float | Tensor = 1.0
+
+    def __call__(self, h: Tensor, at: Places) -> Tensor:
+        vectors = F.pad(self._vectors(h), (0, 0, 0, 1))
+        turn = at.positions.clamp(max=len(vectors) - 1).where(at.positions < at.prompt, -1)
+        return h + _per_text(self.strength, h) * vectors[turn]
 
 
 @dataclass(frozen=True, eq=False)
 class Ablate(_Along):
-    """Project the direction out of every position: h − (u·h)u, for the unit vector u."""
+    """Project the direction out of every position: h − (u·h)u, for the unit vector u.
 
-    def __call__(self, h: Tensor, content: Tensor) -> Tensor:
+    `everywhere` does so to the embeddings and to every attention's and MLP's output, so that the
+    residual stream never holds any of it.
+    """
+
+    everywhere: bool = False
+
+    def __call__(self, h: Tensor, at: Places) -> Tensor:
         vectors = self._vectors(h)
         return h - h @ torch.linalg.pinv(vectors) @ vectors
 
+    def parts(self, writers: Callable[[], list[Site]]) -> Sequence[Edit]:
+        if not self.everywhere:
+            return [self]
+        if not self.where.in_stream:
+            raise UnmixError(
+                f"{self.where} is not in the residual stream, so ablate it only there."
+            )
+        return [Ablate(replace(self.direction, site=site)) for site in writers()]
+
 
 @dataclass(frozen=True, eq=False)
-class Splice(Edit):
-    """Replace activations by their reconstruction, or by a transcoder's prediction.
-
-    BOS passes through, and by default so do outliers.
-    """
+class _Through(Edit):
+    """An edit that encodes with a dictionary: for a transcoder, the `source` at its input."""
 
     dictionary: Dictionary
-    outliers: bool = False
-    source: Tensor | None = field(default=None, repr=False)
+    source: Tensor | None = field(default=None, repr=False, kw_only=True)
 
     @property
     def where(self) -> Site:
         return self.dictionary.origin.output_site or self.dictionary.site
 
     @property
+    def model(self) -> ModelId | None:
+        return self.dictionary.origin.model
+
+    @property
     def reads(self) -> Site | None:
         return self.dictionary.site if self.dictionary.origin.transcodes else None
 
-    def given(self, source: Tensor) -> "Splice":
+    def given(self, source: Tensor) -> Self:
         return replace(self, source=source)
 
-    def __call__(self, h: Tensor, content: Tensor) -> Tensor:
+
+@dataclass(frozen=True, eq=False)
+class Splice(_Through):
+    """Replace activations by their reconstruction, or by a transcoder's prediction.
+
+    BOS passes through, and by default so do outliers.
+    """
+
+    outliers: bool = False
+
+    def __call__(self, h: Tensor, at: Places) -> Tensor:
         x = h if self.source is None else self.source
-        replaced = content if self.outliers else content & self.dictionary.origin.usual(x, h)
+        replaced = at.content if self.outliers else at.content & self.dictionary.origin.usual(x, h)
         again = self.dictionary.decode(self.dictionary.encode(x)).to(h)
         return torch.where(replaced[..., None], again, h)
+
+
+@dataclass(frozen=True, eq=False)
+class Clamp(_Through):
+    """Set a latent z to c = strength · maximum, and keep the error: h + (c − z) · its decoder row.
+
+    BOS and outliers pass through.
+    """
+
+    latent: int
+    strength: float | Tensor = 1.0
+    maximum: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.latent < (width := self.dictionary.width):
+            raise UnmixError(f"There is no latent {self.latent}: they run from 0 to {width - 1}.")
+
+    def __call__(self, h: Tensor, at: Places) -> Tensor:
+        x = h if self.source is None else self.source
+        z = self.dictionary.encode(x).latent(self.latent).to(h)[..., None]
+        change = (_per_text(self.strength, h) * self.maximum - z) * self.dictionary.decoder[
+            self.latent
+        ].to(h)
+        return h + change * (at.content & self.dictionary.origin.usual(x, h))[..., None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,5 +239,87 @@ class Apply(Edit):
     def where(self) -> str | Site:
         return self.site
 
-    def __call__(self, h: Tensor, content: Tensor) -> Tensor:
+    def __call__(self, h: Tensor, at: Places) -> Tensor:
         return self.function(h)
+
+
+@dataclass(frozen=True, eq=False)
+class Together(Edit):
+    edits: list[Edit]
+
+    def parts(self, writers: Callable[[], list[Site]]) -> Sequence[Edit]:
+        return [part for edit in self.edits for part in edit.parts(writers)]
+
+    def scaled(self, factor: float) -> Edit:
+        return Together([edit.scaled(factor) for edit in self.edits])
+
+
+@dataclass(frozen=True, eq=False)
+class _Limited(Edit):
+    edit: Edit
+
+    @property
+    def where(self) -> str | Site:
+        return self.edit.where
+
+    @property
+    def model(self) -> ModelId | None:
+        return self.edit.model
+
+    @property
+    def reads(self) -> Site | None:
+        return self.edit.reads
+
+    def given(self, source: Tensor) -> Edit:
+        return replace(self, edit=self.edit.given(source))
+
+    def parts(self, writers: Callable[[], list[Site]]) -> Sequence[Edit]:
+        return [replace(self, edit=part) for part in self.edit.parts(writers)]
+
+    def scaled(self, factor: float) -> Edit:
+        return replace(self, edit=self.edit.scaled(factor))
+
+
+@dataclass(frozen=True, eq=False)
+class At(_Limited):
+    """What `Edit.at` returns."""
+
+    positions: str | list[int]
+
+    def __call__(self, h: Tensor, at: Places) -> Tensor:
+        if isinstance(self.positions, str):
+            past = at.positions - at.prompt
+            chosen = past >= -1 if self.positions == "reply" else past < 0
+        else:
+            numbers = at.positions.new_tensor(self.positions)
+            wanted = numbers.where(numbers >= 0, numbers + at.prompt)
+            chosen = (at.positions[..., None] == wanted[:, None]).any(-1)
+        return torch.where(chosen[..., None], self.edit(h, at), h)
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(_Limited):
+    """An edit to some of a batch's texts, so that one pass can try many edits."""
+
+    rows: slice
+
+    def given(self, source: Tensor) -> Edit:
+        return super().given(source[self.rows])
+
+    def __call__(self, h: Tensor, at: Places) -> Tensor:
+        own = Places(*(part[self.rows] for part in vars(at).values()))
+        return h.slice_scatter(self.edit(h[self.rows], own), 0, self.rows.start, self.rows.stop)
+
+
+def _per_text(strength: float | Tensor, h: Tensor) -> float | Tensor:
+    if isinstance(strength, int | float):
+        return strength
+    strengths = torch.as_tensor(strength).to(h).reshape(-1, 1, 1)
+    if len(strengths) not in (1, len(h)):
+        raise UnmixError(f"The edit has {len(strengths)} strengths for {len(h)} texts.")
+    return strengths
+
+
+# Their names and fields are part of the file format.
+_SAVED: list[Any] = [Add, AddInTurn, Ablate, Splice, Clamp, Together, At]
+_SAVED += [Direction, Dictionary, Origin, ModelId, Site]

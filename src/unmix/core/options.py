@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from decimal import Decimal
 from typing import Any, Self
@@ -28,6 +29,21 @@ def count(value: int | float | str, name: str, most: int, least: int = 1) -> int
             "Short forms such as 400k and 2M work."
         )
     return int(number)
+
+
+def listed(options: object, *names: str) -> None:
+    """Make lists of these fields of a frozen dataclass, where Python callers gave one value."""
+    for name in names:
+        if (given := getattr(options, name)) is not None:
+            several = isinstance(given, Iterable) and not isinstance(given, str)
+            if not (values := list(dict.fromkeys(given)) if several else [given]):
+                raise UnmixError(f"--{name} needs at least one value.")
+            object.__setattr__(options, name, values)
+
+
+def one_of(value: str | None, name: str, choices: Sequence[str]) -> None:
+    if value is not None and value not in choices:
+        raise UnmixError(f"--{name} takes {', '.join(choices)}; not '{value}'.")
 
 
 def positive(value: float | None, name: str) -> None:

@@ -35,5 +35,15 @@ class Site:
                 return cls(kind, int(match[1] or match[2]))
         return cls(site)
 
+    @property
+    def in_stream(self) -> bool:
+        """Whether its vectors are the residual stream's, or are added to it."""
+        return self.name in ("resid_pre", "resid_post", "attn_out", "mlp_out")
+
+    @property
+    def needs_block(self) -> int:
+        """The first block that must run again when this site changes; −1 if that is unknown."""
+        return -1 if self.layer is None else self.layer + (self.name == "resid_post")
+
     def __str__(self) -> str:
         return self.name if self.layer is None else f"{self.name}.{self.layer}"

@@ -1,14 +1,16 @@
 """Files that appear whole or not at all, and that say which format they are in."""
 
+import dataclasses
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -83,6 +85,43 @@ def load_tensors(path: Path, kind: type[T]) -> tuple[dict[str, Tensor], T]:
         header = _unpack(path, (file.metadata() or {}).get("unmix", "{}"), kind)
         names = file.keys()
         return {name: file.get_tensor(name) for name in names}, header
+
+
+def save_object(path: Path, value: Any, classes: Sequence[type]) -> None:
+    """A tree of the given dataclasses, lists, tensors and plain values, as a safetensors file."""
+    tensors: dict[str, Tensor] = {}
+
+    def pack(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            tensors[name := str(len(tensors))] = value.clone()
+            return {"tensor": name}
+        if type(value) in classes:
+            parts = {f.name: pack(getattr(value, f.name)) for f in dataclasses.fields(value)}
+            return {"class": type(value).__name__, "fields": parts}
+        if isinstance(value, list):
+            return list(map(pack, value))
+        if value is None or isinstance(value, str | int | float | np.number):
+            return value.item() if isinstance(value, np.number) else value
+        raise UnmixError(f"Cannot save {type(value).__name__}: a file holds data, and no code.")
+
+    save_tensors(path, tensors, {"object": pack(value)})
+
+
+def load_object(path: Path, classes: Sequence[type]) -> Any:
+    tensors, header = load_tensors(path, dict)
+    named = {kind.__name__: kind for kind in classes}
+
+    def unpack(value: Any) -> Any:
+        if isinstance(value, dict) and "tensor" in value:
+            return tensors[value["tensor"]]
+        if isinstance(value, dict):
+            return named[value["class"]](**{k: unpack(v) for k, v in value["fields"].items()})
+        return list(map(unpack, value)) if isinstance(value, list) else value
+
+    try:
+        return unpack(header["object"])
+    except (KeyError, TypeError) as error:
+        raise UnmixError(f"{path} holds something else, or is from a newer unmix.") from error
 
 
 def _unpack(path: Path, text: str, kind: type[T]) -> T:

@@ -17,6 +17,7 @@ class Family:
     attn_projection: str
     mlp_projection: str
     mlp: str = "mlp"
+    normalises_outputs: bool = False
 
     def locate(self, kind: str) -> tuple[str, bool]:
         """The module inside a block, and whether the site is its input rather than its output."""
@@ -33,7 +34,12 @@ class Family:
 
 _LLAMA = Family("layers", "norm", "self_attn", "mlp", "self_attn.o_proj", "mlp.down_proj")
 # From Gemma 2 on, each sublayer's output is normalised before it joins the residual stream.
-_GEMMA = replace(_LLAMA, attn_out="post_attention_layernorm", mlp_out="post_feedforward_layernorm")
+_GEMMA = replace(
+    _LLAMA,
+    attn_out="post_attention_layernorm",
+    mlp_out="post_feedforward_layernorm",
+    normalises_outputs=True,
+)
 _BERT = Family(
     "encoder.layer",
     final_norm=None,

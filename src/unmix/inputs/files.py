@@ -110,7 +110,7 @@ def _jsonl(path: Path, choose: Choose) -> Iterator[Row]:
             except json.JSONDecodeError as error:
                 raise UnmixError(f"{path}, line {number}, is not JSON: {error.msg}.") from error
             except UnmixError as error:
-                raise UnmixError(f"Line {number}: {error}") from None
+                raise type(error)(f"Line {number}: {error}") from None
 
 
 def _json(path: Path, choose: Choose) -> Iterator[Row]:

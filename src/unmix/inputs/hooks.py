@@ -45,6 +45,13 @@ class Sites:
                 return [Site(f"{path}.0:input"), *(Site(f"{path}.{i}") for i in range(len(module)))]
         raise UnmixError(f"Cannot find this model's blocks, so pass --site.\n{self.choices()}")
 
+    def writers(self) -> list[Site]:
+        """Where everything in the residual stream comes from: the embeddings, and each sublayer."""
+        if not (self.family and self.family.final_norm):
+            raise UnmixError("unmix does not know what writes to this model's residual stream.")
+        kinds, layers = ("attn_out", "mlp_out"), range(len(self.blocks))
+        return [Site("resid_pre", 0), *(Site(kind, layer) for layer in layers for kind in kinds)]
+
     def find(self, site: str | Site) -> tuple[Site, Point]:
         """The site under its usual name, and its place."""
         site = Site.parse(site)
@@ -66,6 +73,15 @@ class Sites:
                 f"{next(p for p in paths if p.endswith(f'N.{self.family.mlp}'))}."
             )
         return f"Name one of its modules: {', '.join(sorted(paths, key=len)[:30])}."
+
+
+def by_token(h: Tensor, tokens: Tensor, site: str | Site) -> Tensor:
+    if h.ndim != 3 or h.shape[:2] != tokens.shape:
+        raise UnmixError(
+            f"{site} gives shape {list(h.shape)}, not one vector for each token. "
+            "Choose another site."
+        )
+    return h.float()
 
 
 @contextmanager

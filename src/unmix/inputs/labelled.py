@@ -18,6 +18,7 @@ from unmix.inputs.tokenizer import Document, is_chat
 MAX_LABELS = 2_000_000
 # What spreadsheets, R and pandas write in a cell that has no value.
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
+_POSITIVE = ("1", "true", "yes", "positive", "pos")
 
 Span = tuple[int, int]
 
@@ -159,6 +160,16 @@ def numbered(labels: Iterable[str], classes: Sequence[str]) -> np.ndarray:
     """Each label's place among `classes`, in any letter case; −1 if it has none."""
     places = {name.casefold(): i for i, name in enumerate(classes)}
     return np.array([places.get(label.casefold(), -1) for label in labels], np.int64)
+
+
+def class_number(classes: Sequence[str], label: Any = None, flag: str = "positive") -> int:
+    """A class's place. Of two classes, the default is the one with a name like 1 or true."""
+    names = [spelled(label)] if label is not None else _POSITIVE * (len(classes) == 2)
+    found = {int(i) for i in numbered(names, classes)} - {-1}
+    if len(found) != 1:
+        problem = "Name the positive class" if label is None else f"There is no class '{label}'"
+        raise UnmixError(f"{problem}: --{flag} takes {', '.join(classes)[:200]}.")
+    return found.pop()
 
 
 def _digest(text: str) -> str:

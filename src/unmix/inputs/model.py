@@ -1,8 +1,11 @@
 """A `transformers` model that can be read and edited at any site."""
 
+import copy
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, overload
@@ -11,13 +14,15 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from unmix.core.dictionary import ModelId
-from unmix.core.edits import Edit
+from unmix.core.direction import ModelId
+from unmix.core.edits import Edit, Together
 from unmix.core.errors import UnmixError, first_line
 from unmix.core.hardware import fast_dtype, pick_device
 from unmix.core.site import Site
 from unmix.inputs import pretrained
-from unmix.inputs.hooks import Point, Sites, hooked
+from unmix.inputs.editing import Editor, cache_in
+from unmix.inputs.hooks import Point, Sites, by_token, hooked
+from unmix.inputs.sampling import Sampler
 from unmix.inputs.tokenizer import Inputs, Tokenizer, Tokens
 
 
@@ -38,7 +43,7 @@ class Model:
         self.sites = Sites(module)
         self.name = _full_name(module.name_or_path or type(module).__name__)
         self.revision: str | None = None
-        self._edits: list[tuple[Site, set[bool]]] = []
+        self._editor = Editor(module, self.sites, self.tokenizer.marker)
 
     @classmethod
     def load(
@@ -102,7 +107,7 @@ class Model:
 
     @property
     def edited(self) -> bool:
-        return bool(self._edits)
+        return bool(self._editor.active)
 
     @property
     def id(self) -> ModelId:
@@ -139,7 +144,7 @@ class Model:
         tokens = self.tokenizer.batch(texts, for_generation)
         self._check_length(tokens.ids.shape[1])
         ids, mask, content = (t.to(self.device) for t in (tokens.ids, tokens.mask, tokens.content))
-        return Tokens(ids, mask, content, tokens.tree)
+        return replace(tokens, ids=ids, mask=mask, content=content)
 
     def can_branch(self, length: int) -> bool:
         """Whether texts of this length give the same activations as a tree in one row."""
@@ -176,7 +181,7 @@ class Model:
         tokens, found = self.tokenize(texts), dict[int, Tensor]()
 
         def keep(i: int, h: Tensor) -> Tensor:
-            found[i] = _by_token(h, tokens.ids, sites[i]).where(tokens.mask[..., None], 0)
+            found[i] = by_token(h, tokens.ids, sites[i]).where(tokens.mask[..., None], 0)
             if len(found) == len(sites):
                 raise _Captured
             return h
@@ -195,28 +200,54 @@ class Model:
         return [found[i] for i in range(len(sites))]
 
     def logits(
-        self, texts: Inputs, *, grad: bool = False, resume: tuple[int, Tensor] | None = None
+        self,
+        texts: Inputs,
+        *,
+        grad: bool = False,
+        resume: tuple[int, Tensor] | None = None,
+        only: Tensor | None = None,
     ) -> Tensor:
         """Float32 next-token logits [text, position, vocabulary].
 
         `resume=(layer, h)` skips the blocks before `layer`; h is what `resid_pre.{layer}` held.
+        With a mask `only` [text, position], just those are computed, as [token, vocabulary].
         """
         self._check_causal()
         with ExitStack() as stack:
             if resume:
-                layer, h = resume
-                self.site(Site("resid_pre", layer))
-                if early := [s for s, _ in self._edits if s.layer is None or s.layer < layer]:
-                    raise UnmixError(f"Resuming at block {layer} may skip the edit at {early[0]}.")
-                h = h.to(self.module.dtype)
-                for block in self.sites.blocks[:layer]:
-                    stack.enter_context(patch.object(block, "forward", lambda *_, **__: h))
-                stack.enter_context(
-                    self.sites.blocks[layer].register_forward_pre_hook(
-                        lambda _, args: (h, *args[1:]), prepend=True
-                    )
+                stack.enter_context(self._resuming(*resume))
+            if only is not None:
+                head = Point(self.module.get_output_embeddings(), True)
+                stack.enter_context(hooked(head, lambda h: h[only][None]))
+            logits = self._forward(self.tokenize(texts), grad).logits.float()
+        return logits if only is None else logits[0]
+
+    @contextmanager
+    def _resuming(self, layer: int, h: Tensor) -> Iterator[None]:
+        self.site(Site("resid_pre", layer))
+        if early := [site for site, _ in self._editor.active if site.needs_block < layer]:
+            raise UnmixError(f"Resuming at block {layer} may skip the edit at {early[0]}.")
+        blocks, passed = self.sites.blocks, [h.to(self.module.dtype)]
+        with ExitStack() as stack:
+            for block in blocks[:layer]:
+                stack.enter_context(patch.object(block, "forward", lambda *_, **__: passed[0]))
+            if layer:  # the output of the block before may be edited
+                keep = blocks[layer - 1].register_forward_hook(lambda *call: passed.append(call[2]))
+                stack.enter_context(keep)
+            stack.enter_context(
+                blocks[layer].register_forward_pre_hook(
+                    lambda _, args: (passed[-1], *args[1:]), prepend=True
                 )
-            return self._forward(self.tokenize(texts), grad).logits.float()
+            )
+            yield
+
+    def remember(self, tokens: Tokens, rows: Tensor) -> tuple[Any, Tensor]:
+        """Read left-padded tokens once. Returns the `past` for texts that continue those `rows`."""
+        options = {"use_cache": True, "position_ids": (tokens.mask.cumsum(1) - 1).clamp(min=0)}
+        with self._running(grad=False):
+            out = self.module.base_model(tokens.ids, attention_mask=tokens.mask.long(), **options)
+        (cache := cache_in(out)).reorder_cache(rows := rows.to(self.device))
+        return cache, tokens.mask[rows]
 
     def generate(
         self, texts: Inputs, *, max_new_tokens: int = 32, temperature: float = 0.0, seed: int = 0
@@ -233,70 +264,44 @@ class Model:
         temperature: float = 0.0,
         seed: int = 0,
         done: Callable[[], Tensor] | None = None,
+        streams: Sequence[int] | None = None,
     ) -> list[list[int]]:
-        """Each text's new tokens, up to the one that ends it. `done` may stop texts sooner."""
+        """Each text's new tokens, up to the one that ends it. `done` may stop texts sooner.
+
+        Texts with the same number in `streams` draw with the same luck.
+        """
         self._check_causal()
         tokens = self.tokenize(texts, for_generation=True)
         self._check_length(tokens.ids.shape[1] + max_new_tokens)
-        sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
-        with self._running(grad=False), torch.random.fork_rng():
-            torch.manual_seed(seed)
+        sampler = Sampler(temperature, seed, streams or range(len(tokens.ids)))
+        with self._running(grad=False, prompt=tokens.mask.sum(1, keepdim=True)):
             out = self.module.generate(
                 input_ids=tokens.ids,
                 attention_mask=tokens.mask.long(),
                 max_new_tokens=max_new_tokens,
-                do_sample=bool(temperature),
+                do_sample=False,
+                num_beams=1,
                 pad_token_id=self.tokenizer.marker,
+                logits_processor=[sampler] if temperature else None,
                 stopping_criteria=[lambda *_, **__: done()] if done else None,
-                **sampling,
             )
         new, ends = out[:, tokens.ids.shape[1] :], self.module.generation_config.eos_token_id
         ended = torch.isin(new, new.new_tensor([] if ends is None else ends)).cumsum(1) > 0
         return [ids[~over].tolist() for ids, over in zip(new, ended, strict=True)]
 
-    @contextmanager
-    def edit(self, *edits: Edit) -> Iterator[None]:
-        """Apply edits to every capture, score and generation inside the block.
+    def edit(self, *edits: Edit) -> AbstractContextManager[None]:
+        """Apply edits to every capture, score and generation inside a `with` block.
 
-        Edits at one site act in the order given.
+        Edits at one site act in the order given. One that was made for another model is refused.
         """
-        ids = torch.empty(0)
-
-        def see(current: Tensor) -> Tensor:  # during generation, only the newest tokens
-            nonlocal ids
-            ids = current
-            return current
-
-        sources: dict[int, Tensor] = {}
-
-        def read(number: int, site: Site, h: Tensor) -> Tensor:
-            sources[number] = _by_token(h, ids, site)
-            return h
-
-        def change(number: int, site: Site, fired: set[bool], h: Tensor) -> Tensor:
-            fired.add(True)
-            if (edit := edits[number]).reads:
-                if number not in sources:
-                    raise UnmixError(f"The edit at {site} needs {edit.reads}, which has not run.")
-                edit = edit.given(sources.pop(number))
-            before = _by_token(h, ids, site)
-            with torch.autocast(h.device.type, enabled=False):
-                after = edit(before, ids != self.tokenizer.marker)
-            if not isinstance(after, Tensor) or after.shape != before.shape:
-                raise UnmixError(f"An edit at {site} must return shape {list(before.shape)}.")
-            return after.to(h.dtype)
-
-        with ExitStack() as stack:
-            stack.enter_context(hooked(Point(self.module.get_input_embeddings(), True), see))
-            for number, edit in enumerate(edits):
-                if edit.reads:
-                    site, point = self.sites.find(edit.reads)
-                    stack.enter_context(hooked(point, partial(read, number, site)))
-                (site, point), fired = self.sites.find(edit.where), set[bool]()
-                stack.enter_context(hooked(point, partial(change, number, site, fired)))
-                self._edits.append((site, fired))
-                stack.callback(self._edits.pop)
-            yield
+        parts = Together(list(edits)).parts(self.sites.writers)
+        for theirs in {part.model for part in parts}:
+            if theirs and not theirs.like(self.id):
+                raise UnmixError(
+                    f"This edit was made for {theirs.short}, and {self.id.short} has other weights."
+                    "\nTo move a direction on purpose, use Direction.along(direction.write, site)."
+                )
+        return self._editor.applying(parts)
 
     @torch.no_grad()
     def unembedded(self, vectors: Tensor, site: Site) -> tuple[Tensor, Tensor] | None:
@@ -322,27 +327,36 @@ class Model:
     def _forward(self, tokens: Tokens, grad: bool) -> Any:
         options: dict[str, Any] = {"use_cache": False} if self.causal else {}
         mask = tokens.mask.long()
+        if tokens.past:  # a pass adds to its cache
+            renamed = "cache" in inspect.signature(self.module.forward).parameters
+            options = {
+                "use_cache": True,
+                "cache" if renamed else "past_key_values": copy.deepcopy(tokens.past[0]),
+            }
+            mask = torch.cat([tokens.past[1], mask], 1)
         if tokens.tree:
             options["position_ids"], visible = (part.to(self.device) for part in tokens.tree)
             mask = (~visible[:, None]).to(self.module.dtype) * torch.finfo(self.module.dtype).min
-        elif not tokens.mask[:, 0].all():
-            options["position_ids"] = (tokens.mask.cumsum(1) - 1).clamp(min=0)
-        with self._running(grad):
+        elif not mask[:, 0].all():
+            options["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.ids.shape[1] :]
+        with self._running(grad, tokens.prompt):
             return self.module(input_ids=tokens.ids, attention_mask=mask, **options)
 
     @contextmanager
-    def _running(self, grad: bool) -> Iterator[None]:
+    def _running(self, grad: bool, prompt: Tensor | None = None) -> Iterator[None]:
         """Turn dropout off for a while; after a whole pass, every edit must have acted."""
         training = [module for module in self.module.modules() if module.training]
         try:
+            self._editor.prompt = None if prompt is None else prompt.to(self.device)
             for module in training:
                 module.training = False
             with torch.set_grad_enabled(grad):
                 yield
         finally:
+            self._editor.prompt = None
             for module in training:
                 module.training = True
-        if idle := [site for site, fired in self._edits if not fired]:
+        if idle := [site for site, fired in self._editor.active if not fired]:
             raise UnmixError(f"The forward pass never reached the edit at {idle[0]}.")
 
     def _check_length(self, length: int) -> None:
@@ -362,12 +376,3 @@ class Model:
 def _full_name(name: str | Path) -> str:
     folder = Path(name).expanduser()
     return str(folder.resolve() if folder.is_dir() else name)
-
-
-def _by_token(h: Tensor, ids: Tensor, site: str | Site) -> Tensor:
-    if h.ndim != 3 or h.shape[:2] != ids.shape:
-        raise UnmixError(
-            f"{site} gives shape {list(h.shape)}, not one vector for each token. "
-            "Choose another site."
-        )
-    return h.float()

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from unmix.core.hardware import free_memory
 from unmix.inputs.model import Model
@@ -80,13 +79,10 @@ def _rows(model: Model, texts: Sequence[np.ndarray], share: bool) -> list[_Row]:
 
 
 def _batch(model: Model, rows: list[_Row]) -> Batch:
-    ids = pad_sequence(
-        [torch.from_numpy(np.concatenate(row.parts)).long() for row in rows], True, -1
-    )
-    tokens = model.tokenizer.wrap(ids.where(ids >= 0, model.tokenizer.marker), ids >= 0)
-    length = ids.shape[1]
+    tokens = model.tokenizer.padded([np.concatenate(row.parts) for row in rows], "right")
+    shape, length = tokens.ids.shape, tokens.ids.shape[1]
     if any(len(row.places) > 1 for row in rows):
-        positions, visible = np.zeros(ids.shape, np.int64), np.zeros((*ids.shape, length), bool)
+        positions, visible = np.zeros(shape, np.int64), np.zeros((*shape, length), bool)
         visible |= np.eye(length, dtype=bool)
         for i, row in enumerate(rows):
             for places in row.places.values():

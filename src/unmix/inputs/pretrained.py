@@ -1,6 +1,7 @@
 """Loading a `transformers` model by name, with no remote code and no arbitrary pickle."""
 
 import copy
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,16 +18,21 @@ from unmix.core.hardware import require_memory
 
 
 def load(
-    name: str, device: torch.device, dtype: torch.dtype, revision: str | None = None
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    revision: str | None = None,
+    classifier: bool = False,
 ) -> tuple[Any, Any, str | None]:
     """The model, its tokenizer, and the hub commit they came from (None for a folder)."""
     with _loading(name):
         options = {"revision": revision, "trust_remote_code": False}
         config = transformers.AutoConfig.from_pretrained(name, **options)
-        if config.is_encoder_decoder:
+        if config.is_encoder_decoder and not classifier:
             raise UnmixError(f"{name} is an encoder-decoder. Use a decoder or an encoder model.")
         causal = config.model_type in CAUSAL and config.model_type not in MASKED
         auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+        auto = transformers.AutoModelForSequenceClassification if classifier else auto
         with torch.device("meta"):
             size = auto.from_config(config, trust_remote_code=False).num_parameters()
         require_memory(size * dtype.itemsize, device, name, "Choose a smaller model.")
@@ -37,7 +43,7 @@ def load(
             name, dtype=dtype, output_loading_info=True, **options
         )
         # An encoder's pooler is often left out of its checkpoint, and no site depends on it.
-        if missing := sorted(key for key in loaded["missing_keys"] if "pooler" not in key):
+        if missing := sorted(k for k in loaded["missing_keys"] if classifier or "pooler" not in k):
             raise UnmixError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
         if not Path(name).is_dir():
             config_file = transformers.utils.cached_file(name, "config.json", revision=revision)
@@ -52,10 +58,14 @@ def untrained(module: Any, seed: int) -> Any:
         return type(module)(copy.deepcopy(module.config))
 
 
-def save_untrained(module: Any, tokenizer: Any, folder: Path, seed: int) -> None:
+def save(module: Any, tokenizer: Any, folder: Path) -> None:
+    """The folder appears whole or not at all."""
+    scratch = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(scratch, ignore_errors=True)
     with _quiet():
-        untrained(module, seed).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+        module.save_pretrained(scratch)
+        tokenizer.save_pretrained(scratch)
+    scratch.rename(folder)
 
 
 @contextmanager

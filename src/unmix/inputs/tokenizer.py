@@ -22,12 +22,16 @@ class Tokens:
     """[text, position] tensors. `mask` is False at padding; `content` is also False at BOS.
 
     Where a row holds several texts, `tree` has each token's position and the tokens it attends to.
+    Where it holds a reply too, `prompt` [text, 1] is the prompt's length. `past` is the cache and
+    the mask of earlier tokens, from `Model.remember`.
     """
 
     ids: Tensor
     mask: Tensor
     content: Tensor
     tree: tuple[Tensor, Tensor] | None = None
+    prompt: Tensor | None = None
+    past: tuple[Any, Tensor] | None = None
 
 
 # A document or a list of them; or, used as given, ids [text, position] or a tokenizer's output.
@@ -100,10 +104,13 @@ class Tokenizer:
         if documents and isinstance(documents[0], int | dict):  # one list of ids, or one chat
             documents = [documents]
         encoded = self.encode(documents, reply=for_generation)
-        rows = [torch.tensor([self.marker] * self.bos + ids + self._end) for ids in encoded]
-        if not rows or not all(map(len, rows)):
+        rows = [[self.marker] * self.bos + ids + self._end for ids in encoded]
+        if not rows or not all(rows):
             raise UnmixError("There is no text to run the model on.")
-        padded = pad_sequence(rows, True, -1, "left" if for_generation else "right")
+        return self.padded(rows, "left" if for_generation else "right")
+
+    def padded(self, rows: Sequence[Sequence[int] | np.ndarray], side: str) -> Tokens:
+        padded = pad_sequence([torch.as_tensor(row).long() for row in rows], True, -1, side)
         return self.wrap(padded.where(padded >= 0, self.marker), padded >= 0)
 
     def framed(self, ids: np.ndarray) -> np.ndarray:

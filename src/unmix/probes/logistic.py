@@ -67,8 +67,9 @@ class Logistic:
             [moved],
             max_iter=STEPS,
             history_size=10,
-            # With few rows, each prediction matters more and each step costs less.
-            tolerance_change=min(1e-4, max(1e-7, 1e-9 * len(y))),
+            # With few rows, each prediction matters more and each step costs less. With a weak
+            # penalty, small steps add up to more.
+            tolerance_change=max(1e-7, min(1e-4, 1e-9 * len(y), 2 * penalty)),
             line_search_fn="strong_wolfe",
         )
         optimiser.step(measure)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unmix.core import store
 from unmix.core.display import Result, Table
-from unmix.core.edits import Edit
+from unmix.core.edits import Edit, Places
 from unmix.core.errors import UnmixError
 from unmix.core.site import Site
 from unmix.inputs.labelled import as_document
@@ -66,8 +66,8 @@ class Watch(Edit):
     def where(self) -> Site:
         return self.view.site
 
-    def __call__(self, h: Tensor, content: Tensor) -> Tensor:
-        self.scores.append(self.add(h, content))
+    def __call__(self, h: Tensor, at: Places) -> Tensor:
+        self.scores.append(self.add(h, at.content))
         return h
 
     def add(self, h: Tensor, content: Tensor) -> Tensor:

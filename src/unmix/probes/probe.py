@@ -9,19 +9,18 @@ import torch
 from torch import Tensor
 
 from unmix.core import store
-from unmix.core.dictionary import Dictionary, Header, ModelId
-from unmix.core.direction import Direction
+from unmix.core.dictionary import Dictionary, Header
+from unmix.core.direction import Direction, ModelId
 from unmix.core.errors import UnmixError
 from unmix.core.hardware import pick_device
 from unmix.core.site import Site
-from unmix.inputs.labelled import Labelled, numbered, spelled
+from unmix.inputs.labelled import Labelled, class_number
 from unmix.inputs.model import Model
 from unmix.inputs.pooling import Encoded, View
 from unmix.inputs.tokenizer import is_chat
 from unmix.probes.classifier import Classifier
 
 FILE = "probe.safetensors"
-POSITIVE = ("1", "true", "yes", "positive", "pos")
 _PREFIX = "dictionary."
 
 
@@ -85,13 +84,7 @@ class Probe:
         return [self.classes[i] for i in self.logits(model, texts).argmax(1).tolist()]
 
     def number(self, label: Any = None) -> int:
-        """A class's place. Of two classes, the default is the one with a name like 1 or true."""
-        names = [spelled(label)] if label is not None else POSITIVE * (len(self.classes) == 2)
-        found = {int(i) for i in numbered(names, self.classes)} - {-1}
-        if len(found) != 1:
-            problem = "Name the positive class" if label is None else f"There is no class '{label}'"
-            raise UnmixError(f"{problem}: --positive takes {', '.join(self.classes)[:200]}.")
-        return found.pop()
+        return class_number(self.classes, label)
 
     def direction(self, label: Any = None) -> Direction:
         """Towards a class. It reads that class's logit less the mean of the others'.
@@ -112,7 +105,7 @@ class Probe:
         if not (gain := float((read * write).sum())) > 0:
             raise UnmixError(f"The probe found no direction for '{self.classes[own]}'.")
         origin = f"the {self.fitted.kind} probe for '{self.classes[own]}'"
-        return Direction(self.site, read, write / gain, offset, origin, self.fitted.model.name)
+        return Direction(self.site, read, write / gain, offset, origin, self.fitted.model)
 
     def directions(self) -> dict[str, Direction]:
         return {label: self.direction(label) for label in self.classes}

@@ -90,17 +90,17 @@ class Split:
             raise UnmixError(
                 f"Every label in {name} is '{labels[0][:40]}'. A probe needs two classes or more."
             )
+        if len(counts) > min(MAX_CLASSES, max(LEAST, len(labels) / 3)):
+            raise UnmixError(
+                f"{name} has {len(counts):,} different labels among {len(labels):,}. A probe needs "
+                f"classes that recur, {MAX_CLASSES:,} at most. Name their column with --label."
+            )
         sizes = [len(np.unique(self.clusters[self.sides == side])) for side in range(3)]
         if min(sizes) < LEAST:
             raise UnmixError(
                 f"{name} has too few rows: its {len(self.sides):,} texts leave {min(sizes)} "
                 f"unrelated one(s) for {SIDES[np.argmin(sizes)]}, and each side needs {LEAST}.\n"
                 f"Give about {LEAST / SHARE:.0f} or more; duplicates count once, as does a group."
-            )
-        if len(counts) > min(MAX_CLASSES, len(labels) / 3):
-            raise UnmixError(
-                f"{name} has {len(counts):,} different labels among {len(labels):,}. A probe needs "
-                f"classes that recur, {MAX_CLASSES:,} at most. Name their column with --label."
             )
         for side, y in zip(SIDES, self.y, strict=True):
             if len(np.unique(y[y >= 0])) < 2:

@@ -10,6 +10,7 @@ from typing import ParamSpec
 import matplotlib
 import numpy as np
 from markupsafe import Markup
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
@@ -21,6 +22,7 @@ from unmix.surveys.survey import Survey
 P = ParamSpec("P")
 
 INK, FAINT, OURS, RANDOM = "#1d2129", "#d9dce1", "#2459c4", "#8a8f99"
+SECOND = "#d9730d"  # reads on both light and dark paper
 _VARIABLES = {INK: "--ink", FAINT: "--rule", OURS: "--accent", RANDOM: "--random"}
 _STYLE = {
     "svg.fonttype": "none",
@@ -53,6 +55,10 @@ def svg(figure: Figure) -> Markup:
     for colour, variable in _VARIABLES.items():
         text = text.replace(colour, f"var({variable})")
     return Markup(text)  # matplotlib escapes the text in it
+
+
+def ring(axes: Axes, x: float, y: float) -> None:
+    axes.plot(x, y, "o", color=INK, markersize=11, fillstyle="none", label="Chosen")
 
 
 def inline(draw: Callable[P, Figure]) -> Callable[P, Markup]:

@@ -10,12 +10,11 @@ from matplotlib.ticker import MaxNLocator
 import unmix
 from unmix.core.stats import Estimate
 from unmix.probes.kinds import KINDS
-from unmix.reports.figures import INK, OURS, RANDOM, inline
+from unmix.reports.figures import INK, OURS, RANDOM, SECOND, inline, ring
 from unmix.reports.monitoring import Monitoring
 from unmix.reports.page import TEMPLATES
 from unmix.reports.probing import BASELINES, Probing, Score
 
-SECOND = "#d9730d"
 _LEVELS = {"majority": "-", "ngrams": "--", "embeddings": ":", "untrained": "-."}
 
 
@@ -51,8 +50,7 @@ def _scores(probing: Probing, scores: list[Score], by_site: bool) -> Figure:
         style = {"linestyle": _LEVELS[name], "label": BASELINES[name]}
         first.axhline(baseline.accuracy.value, color=RANDOM, linewidth=1, **style)
     for place in (place for place in places if probing.chose(scores[place])):
-        ring = {"markersize": 11, "fillstyle": "none", "label": "Chosen"}
-        first.plot(place, scores[place].accuracy.value, "o", color=INK, **ring)
+        ring(first, place, scores[place].accuracy.value)
     where = "" if by_site else f" at {scores[0].site}"
     first.set_title(f"Accuracy of the {kind.title} probe{where}")
     first.set_ylim(top=min(first.get_ylim()[1], 1.03))

@@ -111,9 +111,7 @@ def _untrained(home: RunFolder, model: Model, seed: int) -> Model:
     """Saved, since another release of `transformers` may draw other weights from the same seed."""
     folder = home.path / UNTRAINED_MODEL
     if not folder.exists():
-        scratch = folder.with_name(f".{folder.name}.partial")
-        pretrained.save_untrained(model.module, model.tokenizer.wrapped, scratch, seed)
-        scratch.rename(folder)
+        pretrained.save(pretrained.untrained(model.module, seed), model.tokenizer.wrapped, folder)
     return Model.load(
         folder, device=model.device, dtype=model.module.dtype, bos=model.tokenizer.bos
     )

@@ -29,8 +29,9 @@ from unmix.studies.budget import Budget
 from unmix.surveys.survey import FILE as SURVEY
 
 MEMBERS = "dictionaries"
+STUDIES = ("train", "probe", "steer")
 MAX_FIRINGS = 2**24  # on held-out text, all in memory at once
-_DIGESTS = ("model", "text", "heldout", "data", "validation", "dictionary")
+_DIGESTS = ("model", "text", "heldout", "data", "validation", "dictionary", "function")
 
 Device = str | torch.device | None
 
@@ -59,6 +60,7 @@ class RunFolder:
         self.labels, self.replies = path / "labels", self.home.path / "replies"
         self.self_explanations = path / "self-explanations.json"
         self.probing, self.monitoring = path / "probing.json", path / "monitoring.json"
+        self.steering = path / "steering.json"
         self.sides, self.report = path / "sides.json", path / "report.html"
 
     def member(self, name: str) -> "RunFolder":
@@ -75,8 +77,8 @@ class RunFolder:
     def require(self, file: Path, command: str) -> None:
         if not self.record.exists():
             raise UnmixError(f"{self.path} is not a run folder. `unmix run` makes one.")
-        if self.probing.exists():
-            raise UnmixError(f"{self.path} holds a probe, and this needs a dictionary's run.")
+        if self.probing.exists() or self.steering.exists():
+            raise UnmixError(f"{self.path} holds no dictionary. `unmix run` makes one.")
         if (self.path / MEMBERS).exists() and "recipe" not in self.settings("train"):
             raise UnmixError(f"{self.path} holds many runs. Name one in {self.path / MEMBERS}.")
         if not file.exists():
@@ -133,11 +135,18 @@ class RunFolder:
                 "Repeat its settings to continue it, or give --out a new folder."
             )
 
+    def claim_study(self, step: str, settings: dict[str, Any], *, has_work: bool) -> None:
+        """As `claim`, for a step that starts a folder. A folder holds one study."""
+        for other in set(STUDIES) - {step}:
+            if self.settings(other):
+                raise UnmixError(
+                    f"{self.path} belongs to `unmix {other}`. Give --out a new folder."
+                )
+        self.claim(step, settings, has_work=has_work)
+
     def claim_training(self, settings: dict[str, Any]) -> None:
-        if self.probing.exists():
-            raise UnmixError(f"{self.path} holds a probe. Give --out a new folder.")
         kept = self.checkpoint, self.dictionaries[0], *self.path.glob(f"{MEMBERS}/*/*.safetensors")
-        self.claim("train", settings, has_work=(has_work := any(map(Path.exists, kept))))
+        self.claim_study("train", settings, has_work=(has_work := any(map(Path.exists, kept))))
         if not has_work and self.home is self:  # an abandoned start, perhaps with other settings
             shutil.rmtree(self.cache, ignore_errors=True)
 

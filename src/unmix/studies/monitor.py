@@ -184,9 +184,7 @@ def _copy_probe(home: RunFolder, run: RunFolder) -> None:
     """A second threshold gets a folder of its own, with a copy of the probe."""
     if run.path.resolve() == home.path.resolve():
         return
-    if run.settings("train"):
-        raise UnmixError(f"{run.path} holds a dictionary's run. Give --out a new folder.")
-    run.claim("probe", home.settings("probe"), has_work=run.probing.exists())
+    run.claim_study("probe", home.settings("probe"), has_work=run.probing.exists())
     for name in (probes.FILE, home.sides.name, home.probing.name):
         if not run.probing.exists():
             with store.atomic(run.path / name) as scratch:

@@ -199,7 +199,7 @@ class SamplingOptions(Options):
     """
 
     max_new_tokens: int = 32
-    temperature: float = 0.0
+    temperature: float = 0.8
 
     def __post_init__(self) -> None:
         count(self.max_new_tokens, "max-new-tokens", 2**16)

@@ -100,11 +100,9 @@ def probe(
     run = RunFolder(out or Path("runs", name))
 
     with run.writing():
-        if run.settings("train"):
-            raise UnmixError(f"{run.path} holds a dictionary's run. Give --out a new folder.")
-        if run.settings("probe") != store.plain(settings):  # an abandoned start
+        if run.settings("probe") not in ({}, store.plain(settings)):  # an abandoned start
             shutil.rmtree(run.cache, ignore_errors=True)
-        run.claim("probe", settings, has_work=run.probing.exists())
+        run.claim_study("probe", settings, has_work=run.probing.exists())
         if not run.probing.exists():
             job.check_room(run.cache)
             fitted, found = job.run(run.cache)

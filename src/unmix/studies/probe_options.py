@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from unmix.core.errors import UnmixError
-from unmix.core.options import Options, count, positive
+from unmix.core.options import Options, count, listed, one_of, positive
 
 KINDS = ("linear", "mlp", "mass-mean", "whitened", "sparse")
 POOLINGS = ("last", "mean", "max")
@@ -70,16 +70,10 @@ class ProbeOptions:
     context: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("kind", "site", "l2", "latents"):
-            if (given := getattr(self, name)) is not None:
-                values = list(given) if isinstance(given, list | tuple | range) else [given]
-                if not values:
-                    raise UnmixError(f"--{name} needs at least one value.")
-                object.__setattr__(self, name, list(dict.fromkeys(values)))
-        if unknown := set(self.kind or ()) - set(KINDS):
-            raise UnmixError(f"--kind takes {', '.join(KINDS)}; not '{min(unknown)}'.")
-        if self.pooling not in (None, *POOLINGS):
-            raise UnmixError(f"--pooling takes {', '.join(POOLINGS)}; not '{self.pooling}'.")
+        listed(self, "kind", "site", "l2", "latents")
+        one_of(self.pooling, "pooling", POOLINGS)
+        for kind in self.kind or ():
+            one_of(kind, "kind", KINDS)
         for l2 in self.l2 or ():
             positive(l2, "l2")
         for latents in self.latents or ():

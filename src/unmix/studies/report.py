@@ -10,13 +10,14 @@ from unmix.core.errors import UnmixError
 from unmix.evals.misses import SecondLook
 from unmix.evals.points import Design, Measured, Point
 from unmix.evals.scores import Evaluation
-from unmix.reports import comparison_page, probe_page
+from unmix.reports import comparison_page, probe_page, steer_page
 from unmix.reports.browser import Findings
 from unmix.reports.comparison import Comparison
 from unmix.reports.monitoring import Monitoring
 from unmix.reports.page import render
 from unmix.reports.probing import Probing
 from unmix.reports.results import Training
+from unmix.reports.steering import Steering
 from unmix.studies.folder import RunFolder
 from unmix.surveys.survey import Survey
 
@@ -31,6 +32,8 @@ def report(folder: str | Path, *, out: str | Path | None = None) -> Path:
         return report_comparison(run, path).report
     if run.probing.exists():
         return report_probe(run, path)
+    if run.steering.exists():
+        return report_steering(run, path)
     run.require(run.training, "train")
     with run.writing(), progress("Writing the report", None):
         surveys = [Survey.load(file) for file in run.surveys] if run.surveys[0].exists() else []
@@ -44,6 +47,12 @@ def report_probe(run: RunFolder, path: Path) -> Path:
     with run.writing():
         watched = store.load_json(run.monitoring, Monitoring) if run.monitoring.exists() else None
         _write(path, probe_page.render(store.load_json(run.probing, Probing), watched))
+    return path.resolve()
+
+
+def report_steering(run: RunFolder, path: Path) -> Path:
+    with run.writing():
+        _write(path, steer_page.render(store.load_json(run.steering, Steering)))
     return path.resolve()
 
 

@@ -1,0 +1,123 @@
+"""How likely given endings of prompts are, under one edit after another.
+
+Nothing that an edit leaves alone is computed twice: neither the blocks below it, nor, if it
+starts at the reply, the prompts.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unmix.core.edits import At, Edit, Rows, Together
+from unmix.core.site import Site
+from unmix.inputs.model import Model
+
+Ids = Sequence[int]  # as the model reads them: a prompt's include its BOS
+NOTHING = Together([])
+
+
+class Endings:
+    """One batch. `rows` are the endings that it holds; `owners` says whose each token is."""
+
+    def __init__(
+        self, model: Model, rows: list[int], pairs: Sequence[tuple[Ids, Ids]], remember: bool
+    ) -> None:
+        self.model, self.rows, self._entering = model, rows, dict[int, Tensor]()
+        prompts, endings = zip(*(pairs[row] for row in rows), strict=True)
+        remember = remember and min(map(len, prompts)) > 1
+        heads = [prompt[-1:] for prompt in prompts] if remember else prompts
+        whole = [[*head, *ending[:-1]] for head, ending in zip(heads, endings, strict=True)]
+        tokens = model.tokenize(model.tokenizer.padded(whole, "right"))
+        self.tokens = replace(tokens, prompt=torch.tensor([[len(prompt)] for prompt in prompts]))
+        if remember:
+            distinct = list(dict.fromkeys(tuple(prompt[:-1]) for prompt in prompts))
+            which = torch.tensor([distinct.index(tuple(prompt[:-1])) for prompt in prompts])
+            before = model.tokenize(model.tokenizer.padded(distinct, "left"))
+            self.tokens = replace(self.tokens, past=model.remember(before, which))
+        first = tokens.ids.new_tensor([[len(head) - 1] for head in heads])
+        self.scored = tokens.mask & (tokens.mask.cumsum(1) > first)
+        self.targets = tokens.ids.new_tensor([token for ending in endings for token in ending])
+        self.owners = np.repeat(rows, [len(ending) for ending in endings])
+
+    def prepare(self, edits: Sequence[Edit]) -> None:
+        """Keep the stream where these edits will resume, from one pass."""
+        if layers := sorted({self._first_block(edit) for edit in edits} - {0, *self._entering}):
+            found = self.model.capture(self.tokens, [Site("resid_pre", i) for i in layers])
+            self._entering |= dict(zip(layers, found, strict=True))
+
+    def log_probabilities(self, edit: Edit = NOTHING) -> Tensor:
+        """[token, vocabulary], for each token of each ending."""
+        layer = self._first_block(edit)
+        resume = (layer, self._entering[layer]) if layer in self._entering else None
+        with self.model.edit(edit):
+            return self.model.logits(self.tokens, resume=resume, only=self.scored).log_softmax(1)
+
+    def losses(self, edit: Edit = NOTHING) -> np.ndarray:
+        """Each token's cross-entropy."""
+        return -self.log_probabilities(edit).gather(1, self.targets[:, None])[:, 0].cpu().numpy()
+
+    def _first_block(self, edit: Edit) -> int:
+        sites = self.model.sites
+        parts = edit.parts(sites.writers)
+        blocks = [self.model.site(part.reads or part.where).needs_block for part in parts]
+        if any(part.reads for part in parts):
+            blocks = [block - 1 for block in blocks]
+        return max(0, min(*blocks, len(sites.blocks) - 1)) if blocks else 0
+
+
+def batches(
+    model: Model, pairs: Sequence[tuple[Ids, Ids]], edits: Sequence[Edit]
+) -> Iterator[Endings]:
+    """The (prompt, ending) pairs with an ending, in batches prepared for edits like these."""
+    parts = Together(list(edits)).parts(model.sites.writers)
+    remember = bool(model.sites.family) and all(
+        isinstance(part, At) and part.positions == "reply" for part in parts
+    )
+    lengths = [(len(prompt), len(ending)) for prompt, ending in pairs]
+    # Remembering pays if the prompts would be read more than once.
+    remember &= len(edits) > 1 or len({tuple(prompt) for prompt, _ in pairs}) < len(pairs)
+    order = sorted(range(len(pairs)), key=lambda i: (-lengths[i][0], pairs[i][0]))
+    order = [i for i in order if lengths[i][1]]
+    budget = 1024 if model.device.type == "cpu" else 4096
+    while order:
+        prompts, endings = np.maximum.accumulate([lengths[i] for i in order[:budget]]).T
+        each = np.maximum(endings, prompts / 8) if remember else (prompts + endings) / 2
+        size = max(1, int((each * np.arange(1, len(each) + 1) <= budget).sum()))
+        batch, order = Endings(model, order[:size], pairs, remember), order[size:]
+        if len(edits) > 1:
+            batch.prepare(edits)
+        yield batch
+
+
+def summed_losses(
+    model: Model, pairs: Sequence[tuple[Ids, Ids]], edits: Sequence[Edit]
+) -> np.ndarray:
+    """[edit, pair]: minus the log-probability of each whole ending."""
+    found = np.zeros((len(edits), len(pairs)))
+    for batch in batches(model, pairs, edits):
+        for row, edit in zip(found, edits, strict=True):
+            np.add.at(row, batch.owners, batch.losses(edit))
+    return found
+
+
+def continued(
+    model: Model,
+    jobs: Sequence[tuple[Edit, Ids, int]],
+    max_new_tokens: int,
+    temperature: float,
+    seed: int,
+) -> Iterator[list[int]]:
+    """New tokens for each (edit, prompt, stream). Different edits share a batch."""
+    longest = max(len(prompt) for _, prompt, _ in jobs) + max_new_tokens
+    size = max(1, min(256, (2**13 if model.device.type == "cpu" else 2**15) // longest))
+    for numbers in np.array_split(range(len(jobs)), -(-len(jobs) // size)):
+        edits, prompts, streams = zip(*(jobs[i] for i in numbers), strict=True)
+        starts = [i for i, edit in enumerate(edits) if not i or edit is not edits[i - 1]]
+        blocks = map(slice, starts, [*starts[1:], len(edits)])
+        tokens = model.tokenizer.padded(prompts, "left")
+        with model.edit(*(Rows(edits[rows.start], rows) for rows in blocks)):
+            found = model.continue_ids(tokens, max_new_tokens, temperature, seed, streams=streams)
+        yield from found

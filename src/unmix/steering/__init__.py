@@ -1,0 +1,1 @@
+"""Directions that steer, what they achieve, and what they cost."""
