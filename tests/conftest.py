@@ -116,10 +116,10 @@ def steered(tmp_path_factory, model_folder):
         direction=unmix.Direction.along(vector, "resid_post.2"),
         function=lambda _, texts: [sum(map(text.count, words)) for text in texts],
         prompts=[f"{HOSTILE} {i}" for i in range(24)],
-        neutral=model.generate(["a"] * 30, temperature=1, max_new_tokens=60),
+        neutral=model.generate(["a"] * 30, temperature=0.3, max_new_tokens=40),
         prompt=["one", "two"],
         out=tmp_path_factory.mktemp("runs") / "steer",
-        **{"samples": 96, "null": 8, "max_new_tokens": 16, "budget": 0.05, "plain": True},
+        **{"samples": 96, "null": 8, "max_new_tokens": 16, "budget": 0.15, "plain": True},
     )
 
 

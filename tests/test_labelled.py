@@ -51,7 +51,7 @@ def treebank(text=TREEBANK):
         ("a.csv", 'text,label\n"Say ""hi",1\n"b, c",0\né\x85d,1\ne,0\n'),
         (
             "a.CSV",
-            'Reviews\r\n\r\n Label ;TEXT\r\n1.0;"Say ""hi"\r\n;\r\n0,0;b, c\r\n1;é\x85d\r\n0; e',
+            'Films\r\n\r\n Label ;TEXT\r\n1.0;"Say ""hi"\r\n;\r\n0,0;b, c\r\n1;é\x85d\r\n0e+00; e',
         ),
         ("a.txt", 'Say "hi  \t1\nb, c  \t0\n\né\x85d  \t1\ne  \t0\n'),
         ("a.tsv", '1\tSay "hi\n0\tb, c\n1\té\x85d\n0\te\n'),
@@ -156,6 +156,7 @@ def test_training_rows_that_repeat_given_test_data_are_left_out_with_a_note():
         ((range(20), [0, 1] * 10), "too few rows"),
         ((range(99), [0, 1, 1] * 33, [0, 1, 2] * 33), "too few rows"),
         ((range(99), [0] * 98 + [1]), "fewer than two of the classes"),
+        ((range(99), [0, 1] * 49 + [49]), r"only row 99 \('98'\) has the label '49'"),
         ((range(99), range(99)), "99 different labels"),
     ],
 )

@@ -162,10 +162,11 @@ def test_steering_that_works_beats_no_edit_and_the_null_at_equal_cost(steered):
     found = steered.conditions
     assert list(found) == ["unedited", "steered", "null", "prompted", "both"]
     assert found["unedited"].lead.low > 0 and found["null"].lead.low > 0
-    assert found["null"].cost.value == pytest.approx(found["steered"].cost.value, rel=0.15)
+    costs = [cost for cost, _ in steered.nulls]
+    assert np.median(costs) == pytest.approx(found["steered"].cost.value, rel=0.13)
     (chosen,) = [s for s in steered.sweep if s.verdict == "chosen"]
     allowed = [s for s in steered.sweep if s.verdict in ("", "chosen")]
-    assert chosen.cost <= 0.05 and chosen.effect.value == max(s.effect.value for s in allowed)
+    assert chosen.cost <= 0.15 and chosen.effect.value == max(s.effect.value for s in allowed)
     assert steered.sweep[-1].verdict == "over budget" and steered.edit.strength == chosen.strength
 
 

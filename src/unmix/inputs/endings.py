@@ -4,7 +4,7 @@ Nothing that an edit leaves alone is computed twice: neither the blocks below it
 starts at the reply, the prompts.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -93,13 +93,17 @@ def batches(
 
 
 def summed_losses(
-    model: Model, pairs: Sequence[tuple[Ids, Ids]], edits: Sequence[Edit]
+    model: Model,
+    pairs: Sequence[tuple[Ids, Ids]],
+    edits: Sequence[Edit],
+    advance: Callable[[float], None] = lambda _: None,
 ) -> np.ndarray:
     """[edit, pair]: minus the log-probability of each whole ending."""
     found = np.zeros((len(edits), len(pairs)))
     for batch in batches(model, pairs, edits):
         for row, edit in zip(found, edits, strict=True):
             np.add.at(row, batch.owners, batch.losses(edit))
+            advance(len(batch.rows))
     return found
 
 

@@ -13,7 +13,7 @@ from conllu.exceptions import ParseException
 from unmix.core.display import note
 from unmix.core.errors import UnmixError, first_line
 from unmix.inputs import files
-from unmix.inputs.labelled import MAX_LABELS, Labelled, Span
+from unmix.inputs.labelled import MAX_LABELS, Labelled, Span, spelled
 
 T = TypeVar("T")
 Data = str | Path | Labelled
@@ -81,7 +81,8 @@ def _rows(path: Path, wanted: dict[str, Any]) -> Iterator[files.Row]:
             if not (found := [name for name in allowed if name in names]):
                 raise _NoColumn(
                     f"{path} has no column named {' or '.join(allowed)}. It has: "
-                    f"{', '.join(name[:30] for name in names[:12])}.\nName yours with --{flag}."
+                    f"{', '.join(name[:30] for name in names[:12])}.\nName yours with --{flag}, "
+                    "or add a header."
                 )
             if names.count(found[0]) > 1:
                 raise UnmixError(f"{path} has two columns named {found[0]}. Rename one.")
@@ -115,8 +116,8 @@ def _without_header(path: Path) -> files.Layout | None:
         lines = [line for line in text.readlines(2**20) if line.strip(" \t\n,;|")]
     for separator in "\t,;|":
         rows = [files.cells(line, separator) for line in lines]
-        if len(rows) > 1 and all(len(row) == 2 for row in rows):
-            columns = [[cell.strip() for cell in column] for column in zip(*rows, strict=True)]
+        if len(rows) > 1 and all(row[1:] and not "".join(row[2:]).strip() for row in rows):
+            columns = [[spelled(row[i]) for row in rows] for i in range(2)]
             labels = min(columns, key=lambda column: len(set(column)))
             if labels[0] in labels[1:] and len(set(labels)) <= len(rows) / 2:
                 return 0, separator, ["label" if c is labels else "text" for c in columns]

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -103,6 +104,17 @@ class Labelled:
         what = "sentence" if self.words else "row"
         return f"{what} {text + 1:,} ({plain(self.texts[text])[:40]!r})"
 
+    def refuse_strays(self) -> None:
+        """Among a few full classes, a label that occurs once is a slip or a row of totals."""
+        folded = [label.casefold() for label in self.labels]
+        rarest, times = (counts := Counter(folded)).most_common()[-1]
+        if not self.words and times == 1 and 2 < len(counts) <= min(10, len(folded) / 10):
+            row = folded.index(rarest)
+            raise UnmixError(
+                f"{self.name}: only {self.describe(row)} has the label '{self.labels[row][:40]}'.\n"
+                "Correct or remove that row, or give its class more rows."
+            )
+
     def only(self, texts: np.ndarray) -> "Labelled":
         """The texts that a mask marks."""
 
@@ -152,8 +164,11 @@ def spelled(value: Any) -> str:
 
 @lru_cache(2**16)
 def _spelled(text: str) -> str:
-    whole = re.fullmatch(r"\+?(-?\d{1,18})[.,]0{1,2}", text)
-    return str(Decimal(whole[1]) + 0) if whole else text
+    text = unicodedata.normalize("NFKC", text)
+    if re.fullmatch(r"[+-]?\d{1,18}([.,]00?|(\.\d+)?[eE][+-]\d\d)", text):
+        number = Decimal(text.replace(",", "."))
+        return str(int(number)) if number == int(number) else text
+    return text
 
 
 def numbered(labels: Iterable[str], classes: Sequence[str]) -> np.ndarray:

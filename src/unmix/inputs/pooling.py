@@ -145,7 +145,8 @@ class Encoded:
     @contextmanager
     def reading(self, model: Model, what: str | None) -> Iterator[Callable[[Tensor], Tensor]]:
         """A long pass gets quick kernels and a bar. Yields what to call with each batch's items."""
-        tokens = np.diff(np.concatenate(self.items))[:, 0]
+        counts = np.array([len(items) for items in self.items])
+        tokens = np.repeat([len(ids) for ids in self.ids] / counts, counts)  # for each item
         if not what or tokens.sum() < 4096:
             yield lambda items: items
             return

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -44,6 +44,8 @@ class Split:
     def of(cls, parts: Sequence[Sequence[Labelled]], seed: int) -> "Split":
         """`parts` has the data, and any that the user set aside for validation and for testing."""
         data = Labelled.joined([one for part in parts for one in part])
+        data = replace(data, name=" + ".join(one.name for one in parts[TRAIN]))
+        data.refuse_strays()
         sides = np.repeat(range(3), [sum(len(one.texts) for one in part) for part in parts])
         clusters, notes = related(data), []
         latest = np.zeros(clusters.max() + 1, int)

@@ -92,7 +92,8 @@ class Steering(Result):
         notes = [
             f"Effect: {self.measure}; n = {self.conditions['steered'].effect.n:,}.",
             f"Cost: the rise in loss on neutral text, in nats a token. Budget: {self.budget:g}.",
-            f"The null is {len(self.nulls)} {self.null} directions, each at the cost of steering.",
+            f"The null is {len(self.nulls)} {self.null} directions, each at the cost of steering, "
+            f"which share {self.conditions['null'].effect.n:,} samples or answers.",
             f"The prompt: {self.prompt[:300]!r}",
         ]
         if unscored := sum(c.unscored for c in self.conditions.values()):

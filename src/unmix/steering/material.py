@@ -53,6 +53,7 @@ def read_examples(data: Any, columns: Columns, positive: str | None) -> Examples
     if not rows or any(rows):
         raise UnmixError("Give data of one kind: labelled texts, pairs or questions.")
     labelled = Labelled.joined(read_all(given, columns))
+    labelled.refuse_strays()
     classes = sorted({label.casefold() for label in labelled.labels})
     if len(classes) < 2 or labelled.words:
         raise UnmixError(f"{labelled.name} needs whole texts, with the concept and without it.")

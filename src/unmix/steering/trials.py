@@ -1,12 +1,14 @@
 """Trying edits on a set of prompts: the samples, their effect and their fluency."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.special import expit
 
+from unmix.core.display import progress
 from unmix.core.edits import Edit
 from unmix.core.errors import UnmixError
 from unmix.core.stats import Ratio
@@ -55,6 +57,14 @@ class Trials:
         self.style, self.model, self.effect, self.sampling = style, style.model, effect, sampling
         self.prompts = prompts[:samples]
         self.samples = samples if effect and sampling.temperature else len(self.prompts)
+        self._advance: Callable[[float], None] = lambda _: None
+
+    @contextmanager
+    def showing(self, what: str, trials: int) -> Iterator[None]:
+        """A progress bar for about this many trials."""
+        with progress(what, trials * self.samples) as self._advance:
+            yield
+        self._advance = lambda _: None
 
     def check(self, lead: str) -> None:
         for prompt in self.prompts:
@@ -79,7 +89,8 @@ class Trials:
                 (self.style.prompt(q, trials[0].lead), self.style.answers(q)) for q in self.prompts
             ]
             pairs = [(prompt, answer) for prompt, answers in asked for answer in answers]
-            losses = endings.summed_losses(self.model, pairs, [trial.edit for trial in trials])
+            edits = [trial.edit for trial in trials]
+            losses = endings.summed_losses(self.model, pairs, edits, lambda n: self._advance(n / 2))
             effects = list(expit(losses[:, 1::2] - losses[:, ::2]))
         for trial, found in zip(trials, effects, strict=True):
             trial.effects = found
@@ -94,6 +105,7 @@ class Trials:
         written = endings.continued(self.model, jobs, **vars(self.sampling))
         for trial in trials:
             trial.written = [next(written) for _ in self._draws(trial)]
+            self._advance(len(trial.written))
 
     def texts(self, trial: Trial) -> list[str]:
         self.write([trial])
@@ -104,6 +116,7 @@ class Trials:
         self.write([trial])
         prompts = [self.style.prompt(self.prompts[i]) for i in self._asked(trial)]
         pairs = list(zip(prompts, trial.written or (), strict=True))
+        self._advance(len(pairs))
         return Fluency.of(self.model, pairs, self._asked(trial))
 
     def ratio(self, trial: Trial) -> Ratio | None:

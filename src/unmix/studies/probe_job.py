@@ -251,7 +251,8 @@ def _mistakes(
         before, after = "", ""
         if data.words:
             text, (start, end) = data.texts[data.owners[i]], data.spans[i]
-            before, after = text[max(0, start - 60) : start], text[end : end + 60]
+            before = "…" * (start > 60) + text[max(0, start - 60) : start]
+            after = text[end : end + 60] + "…" * (len(text) > end + 60)
         guess = classes[int(predicted[i])], float(logs[i].exp())
         found.append(Mistake(before, data.items[i][:500], after, data.labels[i], *guess))
     return found

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from unmix.core.display import progress, track
+from unmix.core.display import track
 from unmix.core.edits import Edit
 from unmix.core.errors import UnmixError
 from unmix.core.stats import Estimate, Ratio
 from unmix.inputs.endings import NOTHING
-from unmix.reports.steering import Condition, Setting, Steering
+from unmix.reports.steering import CONDITIONS, Condition, Setting, Steering
 from unmix.steering.cost import Fluency, Neutral
 from unmix.steering.effects import Effect
 from unmix.steering.levers import Lever
@@ -51,35 +51,15 @@ class SteerJob:
         levers, unedited = self.plan.levers(self.style), Trial(NOTHING)
         points = self._sweep(levers, unedited)
         chosen = self._choose(points, self.validation.fluency(unedited))
-        prompted = [Trial(NOTHING, lead) for lead in self.leads]
-        for trial in prompted if prompted[1:] else []:
-            self.validation.measure([trial])
-        lead = max(prompted, key=self._value).lead if prompted[1:] else self.leads[0]
-
-        edit, texts = chosen.trial.edit, [t for i, t in enumerate(self.plan.neutral) if i % 5 > 1]
-        neutral = Neutral(self.style, texts, [edit])
+        edit, lead = chosen.trial.edit, self._best_lead()
         trials = {"unedited": Trial(NOTHING), "steered": Trial(edit)}
         trials |= {"prompted": Trial(NOTHING, lead), "both": Trial(edit, lead)}
-        prices = {k: neutral.priced(t.edit, t.lead) for k, t in trials.items() if k != "unedited"}
-        nulls = self._nulls(chosen, neutral, prices["steered"][0].value)
-        with progress("Testing", None):
-            self.test.measure([trials["unedited"], trials["steered"], *(t for t, _ in nulls)])
-            self.test.measure([trials["prompted"], trials["both"]])
-            self.test.write(list(trials.values()))
-            ours = self._scored(self.test, trials["steered"])
-            found = {
-                k: self._condition(t, ours, prices.get(k), t.edit is edit and not t.lead)
-                for k, t in trials.items()
-            }
-        null, each = self._null_condition(nulls, ours)
-        order = {"unedited": 0, "steered": 1, "null": 2}
+        conditions, nulls = self._test(chosen, trials)
         written = {name: self.test.texts(trial) for name, trial in trials.items()}
         result = Steering(
             site=chosen.lever.name,
             strength=chosen.strength,
-            conditions=dict(
-                sorted((found | {"null": null}).items(), key=lambda c: order.get(c[0], 3))
-            ),
+            conditions=conditions,
             model=self.style.model.id.short,
             source=self.plan.name,
             measure=self.measure,
@@ -87,16 +67,14 @@ class SteerJob:
             budget=self.options.budget,
             prompt=lead,
             null=chosen.lever.null,
-            nulls=each,
+            nulls=nulls,
             unedited=_estimate(self._scored(self.validation, unedited)),
             sweep=[self._setting(point) for point in points],
             samples=[
                 {"prompt": shown(prompt)} | {name: texts[i] for name, texts in written.items()}
                 for i, prompt in enumerate(self.test.prompts[:SAMPLES_SHOWN])
             ],
-            notes=self.plan.notes
-            + self._notes(found)
-            + _unmatched(each, prices["steered"][0].value),
+            notes=[*self.plan.notes, *self._degenerate(conditions), *_unmatched(nulls, conditions)],
         )
         return edit, replace(result, conclusion=result.concluded())
 
@@ -119,7 +97,7 @@ class SteerJob:
             )
             full[lever.name], guess = most, most / lever.start
             points += [point(lever, times * most, cost if times == 1 else None) for times in COARSE]
-        with progress("Sweeping", None):
+        with self.validation.showing("Sweeping", 1 + len(points) + len(FINE) * (not given)):
             self.validation.measure([unedited, *(p.trial for p in points)])
             self._scored(self.validation, unedited)
             if not given:
@@ -143,6 +121,32 @@ class SteerJob:
             f"at {least.lever.name}, costs {least.cost:.2f} nats: {least.verdict}.\n"
             "Give a lower --strength, or loosen --budget, --max-perplexity or --max-repetition."
         )
+
+    def _best_lead(self) -> str:
+        if len(self.leads) == 1:
+            return self.leads[0]
+        prompted = [Trial(NOTHING, lead) for lead in self.leads]
+        for trial in prompted:
+            self.validation.measure([trial])
+        return max(prompted, key=self._value).lead
+
+    def _test(
+        self, chosen: Point, trials: dict[str, Trial]
+    ) -> tuple[dict[str, Condition], list[tuple[float, float]]]:
+        """Every condition, and each null direction's cost and effect."""
+        texts = [text for i, text in enumerate(self.plan.neutral) if i % 5 >= 2]
+        neutral = Neutral(self.style, texts, [chosen.trial.edit])
+        prices = {k: neutral.priced(t.edit, t.lead) for k, t in trials.items() if k != "unedited"}
+        nulls = self._nulls(chosen, neutral, prices["steered"][0].value)
+        with self.test.showing("Testing", 9 if self.test.effect else 6 + len(nulls)):
+            self.test.measure([trials["unedited"], trials["steered"], *(t for t, _ in nulls)])
+            self.test.measure([trials["prompted"], trials["both"]])
+            self.test.write(list(trials.values()))
+            ours = self._scored(self.test, trials["steered"])
+            found = {k: self._condition(t, ours, prices.get(k)) for k, t in trials.items()}
+        found["steered"] = replace(found["steered"], lead=None)
+        found["null"], each = self._null_condition(nulls, ours)
+        return {name: found[name] for name in CONDITIONS}, each
 
     def _nulls(self, chosen: Point, neutral: Neutral, cost: float) -> list[tuple[Trial, float]]:
         """Each at the cost of steering; at its size, if that cost is too near zero to match."""
@@ -182,15 +186,15 @@ class SteerJob:
         return Condition(effect, lead, cost, None, None, unscored), each
 
     def _condition(
-        self, trial: Trial, ours: Ratio, price: tuple[Estimate, Estimate] | None, own: bool
+        self, trial: Trial, ours: Ratio, price: tuple[Estimate, Estimate] | None
     ) -> Condition:
         ratio, (cost, kl) = self._scored(self.test, trial), price or (None, None)
-        lead = None if own else ours.minus(ratio, paired=True)
+        lead = ours.minus(ratio, paired=True)
         return Condition(
             _estimate(ratio), lead, cost, kl, self.test.fluency(trial), _unscored(trial)
         )
 
-    def _notes(self, found: dict[str, Condition]) -> list[str]:
+    def _degenerate(self, found: dict[str, Condition]) -> list[str]:
         limits, usual = (
             (self.options.max_perplexity, self.options.max_repetition),
             found["unedited"].fluency,
@@ -231,8 +235,9 @@ def _estimate(ratio: Ratio) -> Estimate:
     return ratio.accuracy() if np.isin(ratio.top, [0, 1]).all() else ratio.estimate()
 
 
-def _unmatched(nulls: list[tuple[float, float]], cost: float) -> list[str]:
-    if cost < MATCHABLE:
+def _unmatched(nulls: list[tuple[float, float]], found: dict[str, Condition]) -> list[str]:
+    assert found["steered"].cost
+    if (cost := found["steered"].cost.value) < MATCHABLE:
         return ["Steering costs next to nothing, so the null directions match its size instead."]
     missed = sum(abs(price / cost - 1) > 1.01 * MATCH for price, _ in nulls)
     return [f"{missed} null direction(s) could not be brought to the cost of steering."] * bool(
