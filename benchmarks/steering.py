@@ -58,8 +58,10 @@ def timed(function, *arguments):
 
 
 def generation(*edits):
+    start = time.perf_counter()
     with model.edit(*edits) if edits else torch.no_grad():
-        return timed(model.continue_ids, "The road went on", 48)[1]
+        assert len(model.continue_ids("The road went on", 48)[0]) == 48
+    return time.perf_counter() - start
 
 
 missed = False

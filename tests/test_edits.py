@@ -1,6 +1,9 @@
 """Edits: the worked example, the invariants on every family, and the files that hold them."""
 
+import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import gguf
 import pytest
@@ -244,3 +247,14 @@ def test_a_control_vector_is_numbered_by_the_block_whose_output_it_changes(tmp_p
             unmix.export(direction(site), format="gguf", out=tmp_path / "b.gguf", model=model)
     with pytest.raises(UnmixError, match="exists already"):
         unmix.export(edit, format="gguf", out=tmp_path / "a.gguf", model=model)
+
+
+def test_format_1_edits_and_steering_open(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("format-1-steer"), tmp_path / "steer")
+    stored = json.loads((folder / "steering.json").read_text())
+    assert Edit.load(folder).strength == stored["strength"]
+    assert stored["conclusion"] in unmix.report(folder).read_text("utf-8")
+    every = Edit.load(folder / "every-kind.safetensors").parts(lambda: [Site("resid_pre", 0)])
+    kinds = [type(getattr(part, "edit", part)).__name__ for part in every]
+    assert kinds == ["Add", "Add", "Clamp", "AddInTurn", "Ablate", "Splice"]
+    assert every[1].positions == [1, -2] and every[2].edit.dictionary.site == Site("resid_pre", 2)

@@ -1,6 +1,7 @@
 """Thresholds against their guarantees, and monitors on a tiny model."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -125,3 +126,13 @@ def test_each_generated_token_is_scored_in_the_models_own_pass(model, tmp_path, 
     assert stopped.flagged and len(stopped.scores) == max(
         stopped.first_flagged + 1, found.prompt_tokens
     )
+
+
+def test_a_format_1_probe_and_its_monitor_open(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("format-1-probe"), tmp_path / "probe")
+    found, stored = unmix.monitor(folder), json.loads((folder / "probing.json").read_text())
+    assert found.calibration.rate == 0.3 and len(found.shifted) == 1
+    probe = found.monitor.probe
+    assert probe.latents == stored["latents"] and probe.dictionary.width == 16
+    assert probe.direction().write.shape == (1, tiny.N)
+    assert f"{stored['accuracy']['value']:.3f}" in found.report.read_text("utf-8")

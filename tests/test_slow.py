@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import unmix
+from unmix.steering.material import built_in
 from unmix.studies.demo import MODEL, demo_text
 
 pytestmark = pytest.mark.slow
@@ -47,6 +48,20 @@ def test_the_python_in_the_manual_runs(demo, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=demo[0], check=True)
+
+
+def test_clamping_a_feature_of_the_demo_brings_up_its_topic(demo):
+    run = demo[0] / "runs/demo"
+    latent = (
+        unmix.features(run, "They spoke of war", contrast="They spoke of it").features[0].latent
+    )
+    options = {"edit": run, "latent": latent, "strength": 1, "samples": 8}
+    found = unmix.generate(MODEL, built_in("openings")[:8], **options).samples
+    before, after = (
+        sum(bool(re.search(r"(?i)\bwars?\b", getattr(one, side))) for one in found)
+        for side in ("unedited", "edited")
+    )
+    assert after >= before + 16
 
 
 def test_pythia_reaches_the_reference_quality(data, real_model, tmp_path):

@@ -202,6 +202,8 @@ class Monitor:
                 "This threshold is for whole texts, and some token of a negative would pass it too "
                 "often. Calibrate another with --per-token."
             )
+        if self.probe.fitted.chats and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
         tokens = model.tokenize(prompt, for_generation=True)
         if len(tokens.ids) != 1 or not tokens.content.any():
             raise UnmixError("Give one prompt, with some text in it.")

@@ -37,6 +37,7 @@ class Fitted:
     model: ModelId
     bos: bool
     dictionary: Header | None
+    chats: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -75,7 +75,10 @@ class Steering(Result):
 
     def tables(self) -> list[Table]:
         ending = [self.conclusion, *self.notes, f"Report: {self.report and self.report.as_uri()}"]
-        rows = [[s["prompt"][-120:], s["unedited"], s["steered"]] for s in self.samples[:3]]
+        rows = [
+            ["…" * (len(s["prompt"]) > 120) + s["prompt"][-120:], s["unedited"], s["steered"]]
+            for s in self.samples[:3]
+        ]
         return [
             self.sweep_table(),
             self.main_table(),

@@ -83,7 +83,7 @@ def built_in(name: str) -> list[str]:
 def _tuples(given: Any) -> list[tuple[Any, ...]]:
     """Its pairs or questions; none if it holds something else."""
     if not isinstance(given, str | Path):
-        return [given] if isinstance(given, tuple) else []
+        return [tuple(given)] if isinstance(given, tuple | list) else []
     if files.kind(path := existing(given)) not in files.TABLES:
         return []
 

@@ -17,6 +17,7 @@ from unmix.inputs import pretrained
 from unmix.inputs.labelled import Labelled, numbered
 from unmix.inputs.model import Model
 from unmix.inputs.pooling import Encoded, Spool, View, widths
+from unmix.inputs.tokenizer import is_chat
 from unmix.probes.classifier import Classifier, log_odds
 from unmix.probes.control import control_task
 from unmix.probes.kinds import KINDS, Settings
@@ -196,6 +197,7 @@ class ProbeJob:
             model=self.model.id,
             bos=self.model.tokenizer.bos,
             dictionary=dictionary.header if dictionary else None,
+            chats=all(map(is_chat, self.split.data.texts)),
         )
         return Probe(fitted, found.fit.classifier, dictionary)
 

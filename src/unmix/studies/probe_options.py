@@ -94,7 +94,7 @@ class RateOptions:
     confidence
         How sure to be that the true rate is no higher. Default: 0.95.
     on_average
-        Use the conformal threshold: it needs fewer negatives, and exceeds the rate about half the
+        Use the conformal threshold: it needs fewer negatives, and exceeds the rate up to half the
         time.
     positive
         The class to flag. Default: the one named 1, true, yes or positive.
