@@ -143,6 +143,21 @@ def test_many_edits_in_one_batch_act_as_each_does_alone():
     assert together[0] != together[2] != together[4]
 
 
+def test_reading_a_common_beginning_once_changes_nothing(model):
+    prompts = [list(range(20, 32)) + rest for rest in ([5], [6, 7, 8, 9], [6, 8])]
+    edits = [NOTHING, Add(direction(), 2.0).at("reply"), AddInTurn(direction(rank=14)).at("prompt")]
+    jobs = [(edit, prompt, i) for edit in edits for i, prompt in enumerate(prompts)]
+    read = []
+    with model.module.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: read.append(ids[0].numel())
+    ):
+        shared = list(endings.continued(model, jobs, 4, 1.0, 0, share=True))
+    assert shared == list(endings.continued(model, jobs, 4, 1.0, 0)) and read[:2] == [36, 36]
+    pairs = list(zip(prompts, shared, strict=False))
+    alone = [endings.Endings(model, [i], pairs, remember=False).losses().sum() for i in range(3)]
+    assert endings.summed_losses(model, pairs, [NOTHING])[0] == pytest.approx(alone, abs=2e-3)
+
+
 def test_samples_follow_the_models_probabilities():
     model = tiny.model()
     p = (model.logits("a")[0, -1] / 0.2).softmax(0).cpu()

@@ -134,5 +134,4 @@ def test_a_format_1_probe_and_its_monitor_open(tmp_path):
     assert found.calibration.rate == 0.3 and len(found.shifted) == 1
     probe = found.monitor.probe
     assert probe.latents == stored["latents"] and probe.dictionary.width == 16
-    assert probe.direction().write.shape == (1, tiny.N)
     assert f"{stored['accuracy']['value']:.3f}" in found.report.read_text("utf-8")

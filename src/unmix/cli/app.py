@@ -42,4 +42,4 @@ def show(result: Any, as_json: bool) -> None:
     if as_json:
         print(result.to_json())
     else:
-        result.show(Console(width=None if sys.stdout.isatty() else 110))
+        result.show(Console(width=None if sys.stdout.isatty() else 130))

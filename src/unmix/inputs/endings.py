@@ -6,6 +6,7 @@ starts at the reply, the prompts.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -14,9 +15,11 @@ from torch import Tensor
 from unmix.core.edits import At, Edit, Rows, Together
 from unmix.core.site import Site
 from unmix.inputs.model import Model
+from unmix.inputs.tokenizer import Tokens
 
 Ids = Sequence[int]  # as the model reads them: a prompt's include its BOS
 NOTHING = Together([])
+WORTH_SHARING = 8  # tokens at the start of every prompt
 
 
 class Endings:
@@ -34,8 +37,8 @@ class Endings:
         self.tokens = replace(tokens, prompt=torch.tensor([[len(prompt)] for prompt in prompts]))
         if remember:
             distinct = list(dict.fromkeys(tuple(prompt[:-1]) for prompt in prompts))
-            which = torch.tensor([distinct.index(tuple(prompt[:-1])) for prompt in prompts])
-            before = model.tokenize(model.tokenizer.padded(distinct, "left"))
+            which = [distinct.index(tuple(prompt[:-1])) for prompt in prompts]
+            before = _begun(model, distinct, {0: NOTHING}, 1 + max(map(len, endings)))
             self.tokens = replace(self.tokens, past=model.remember(before, which))
         first = tokens.ids.new_tensor([[len(head) - 1] for head in heads])
         self.scored = tokens.mask & (tokens.mask.cumsum(1) > first)
@@ -77,8 +80,9 @@ def batches(
         isinstance(part, At) and part.positions == "reply" for part in parts
     )
     lengths = [(len(prompt), len(ending)) for prompt, ending in pairs]
-    # Remembering pays if the prompts would be read more than once.
-    remember &= len(edits) > 1 or len({tuple(prompt) for prompt, _ in pairs}) < len(pairs)
+    # Remembering pays if the prompts, or their beginning, would be read more than once.
+    asked = [tuple(prompt) for prompt, _ in pairs]
+    remember &= len(edits) > 1 or len(set(asked)) < len(asked) or _common(asked) >= WORTH_SHARING
     order = sorted(range(len(pairs)), key=lambda i: (-lengths[i][0], pairs[i][0]))
     order = [i for i in order if lengths[i][1]]
     budget = 1024 if model.device.type == "cpu" else 4096
@@ -113,15 +117,44 @@ def continued(
     max_new_tokens: int,
     temperature: float,
     seed: int,
+    share: bool = False,
 ) -> Iterator[list[int]]:
-    """New tokens for each (edit, prompt, stream). Different edits share a batch."""
+    """New tokens for each (edit, prompt, stream). Different edits share a batch.
+
+    `share` reads what the prompts all begin with only once. It is for edits that treat that part
+    alike in every prompt, unlike those at numbered positions.
+    """
     longest = max(len(prompt) for _, prompt, _ in jobs) + max_new_tokens
     size = max(1, min(256, (2**13 if model.device.type == "cpu" else 2**15) // longest))
     for numbers in np.array_split(range(len(jobs)), -(-len(jobs) // size)):
         edits, prompts, streams = zip(*(jobs[i] for i in numbers), strict=True)
-        starts = [i for i, edit in enumerate(edits) if not i or edit is not edits[i - 1]]
-        blocks = map(slice, starts, [*starts[1:], len(edits)])
+        blocks = {i: edit for i, edit in enumerate(edits) if not i or edit is not edits[i - 1]}
         tokens = model.tokenizer.padded(prompts, "left")
-        with model.edit(*(Rows(edits[rows.start], rows) for rows in blocks)):
+        if share:
+            tokens = _begun(model, prompts, blocks, max_new_tokens)
+        with model.edit(*map(Rows, blocks.values(), map(slice, blocks, [*blocks, len(edits)][1:]))):
             found = model.continue_ids(tokens, max_new_tokens, temperature, seed, streams=streams)
         yield from found
+
+
+def _begun(model: Model, prompts: Sequence[Ids], edits: dict[int, Edit], more: int) -> Tokens:
+    """Left-padded prompts, of which a common beginning is already read, once for each edit.
+
+    `edits` are by the first row that each is for. `more` tokens will follow.
+    """
+    common, longest = _common(prompts), max(map(len, prompts))
+    if common < WORTH_SHARING or not model.can_branch(longest + more):
+        return model.tokenizer.padded(prompts, "left")
+    beginning = model.tokenizer.padded([prompts[0][:common]] * len(edits), "left")
+    beginning = replace(beginning, prompt=torch.full((len(edits), 1), longest))
+    which = np.searchsorted(list(edits), range(len(prompts)), "right") - 1
+    with model.edit(*(Rows(edit, slice(i, i + 1)) for i, edit in enumerate(edits.values()))):
+        past = model.remember(beginning, which.tolist())
+    rest = model.tokenizer.padded([prompt[common:] for prompt in prompts], "left")
+    return replace(rest, past=past)
+
+
+def _common(prompts: Sequence[Ids]) -> int:
+    """How many tokens they all begin with, short of any one's last."""
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))

@@ -241,13 +241,14 @@ class Model:
             )
             yield
 
-    def remember(self, tokens: Tokens, rows: Tensor) -> tuple[Any, Tensor]:
+    def remember(self, tokens: Tokens, rows: Sequence[int]) -> tuple[Any, Tokens]:
         """Read left-padded tokens once. Returns the `past` for texts that continue those `rows`."""
-        options = {"use_cache": True, "position_ids": (tokens.mask.cumsum(1) - 1).clamp(min=0)}
-        with self._running(grad=False):
-            out = self.module.base_model(tokens.ids, attention_mask=tokens.mask.long(), **options)
-        (cache := cache_in(out)).reorder_cache(rows := rows.to(self.device))
-        return cache, tokens.mask[rows]
+        tokens, index = self.tokenize(tokens), torch.tensor(rows, device=self.device)
+        with hooked(Point(self.module.get_output_embeddings(), True), lambda h: h[:, -1:]):
+            cache = cache_in(self._forward(tokens, grad=False, remember=True))
+        cache.reorder_cache(index)
+        whole = tokens.whole()
+        return cache, Tokens(whole.ids[index], whole.mask[index], whole.content[index])
 
     def generate(
         self, texts: Inputs, *, max_new_tokens: int = 32, temperature: float = 0.0, seed: int = 0
@@ -271,7 +272,8 @@ class Model:
         Texts with the same number in `streams` draw with the same luck.
         """
         self._check_causal()
-        tokens = self.tokenize(texts, for_generation=True)
+        given = self.tokenize(texts, for_generation=True)
+        tokens = given.whole()
         self._check_length(tokens.ids.shape[1] + max_new_tokens)
         sampler = Sampler(temperature, seed, streams or range(len(tokens.ids)))
         with self._running(grad=False, prompt=tokens.mask.sum(1, keepdim=True)):
@@ -284,6 +286,7 @@ class Model:
                 pad_token_id=self.tokenizer.marker,
                 logits_processor=[sampler] if temperature else None,
                 stopping_criteria=[lambda *_, **__: done()] if done else None,
+                **self._cache(given),
             )
         new, ends = out[:, tokens.ids.shape[1] :], self.module.generation_config.eos_token_id
         ended = torch.isin(new, new.new_tensor([] if ends is None else ends)).cumsum(1) > 0
@@ -324,20 +327,23 @@ class Model:
             vectors = step(vectors) - step(torch.zeros_like(vectors[:1]))  # leaves out the bias
         return vectors.float(), self.module.get_output_embeddings().weight.float()
 
-    def _forward(self, tokens: Tokens, grad: bool) -> Any:
-        options: dict[str, Any] = {"use_cache": False} if self.causal else {}
-        mask = tokens.mask.long()
-        if tokens.past:  # a pass adds to its cache
-            renamed = "cache" in inspect.signature(self.module.forward).parameters
-            options = {
-                "use_cache": True,
-                "cache" if renamed else "past_key_values": copy.deepcopy(tokens.past[0]),
-            }
-            mask = torch.cat([tokens.past[1], mask], 1)
+    def _cache(self, tokens: Tokens) -> dict[str, Any]:
+        """The arguments that continue from the tokens' past. A pass adds to its cache."""
+        if not tokens.past:
+            return {}
+        renamed = "cache" in inspect.signature(self.module.forward).parameters
+        name = "cache" if renamed else "past_key_values"
+        return {"use_cache": True, name: copy.deepcopy(tokens.past[0])}
+
+    def _forward(self, tokens: Tokens, grad: bool, remember: bool = False) -> Any:
+        options: dict[str, Any] = ({"use_cache": remember} if self.causal else {}) | self._cache(
+            tokens
+        )
+        mask = tokens.whole().mask.long()
         if tokens.tree:
             options["position_ids"], visible = (part.to(self.device) for part in tokens.tree)
             mask = (~visible[:, None]).to(self.module.dtype) * torch.finfo(self.module.dtype).min
-        elif not mask[:, 0].all():
+        elif tokens.past or not mask[:, 0].all():
             options["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.ids.shape[1] :]
         with self._running(grad, tokens.prompt):
             return self.module(input_ids=tokens.ids, attention_mask=mask, **options)

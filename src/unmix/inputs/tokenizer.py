@@ -22,8 +22,8 @@ class Tokens:
     """[text, position] tensors. `mask` is False at padding; `content` is also False at BOS.
 
     Where a row holds several texts, `tree` has each token's position and the tokens it attends to.
-    Where it holds a reply too, `prompt` [text, 1] is the prompt's length. `past` is the cache and
-    the mask of earlier tokens, from `Model.remember`.
+    Where it holds a reply too, `prompt` [text, 1] is the prompt's length. `past` is the cache of
+    earlier tokens, and those tokens, from `Model.remember`.
     """
 
     ids: Tensor
@@ -31,7 +31,16 @@ class Tokens:
     content: Tensor
     tree: tuple[Tensor, Tensor] | None = None
     prompt: Tensor | None = None
-    past: tuple[Any, Tensor] | None = None
+    past: "tuple[Any, Tokens] | None" = None
+
+    def whole(self) -> "Tokens":
+        """With the earlier tokens in front."""
+        if not self.past:
+            return self
+        earlier = self.past[1].ids, self.past[1].mask, self.past[1].content
+        own = self.ids, self.mask, self.content
+        ids, mask, content = (torch.cat(pair, 1) for pair in zip(earlier, own, strict=True))
+        return Tokens(ids, mask, content)
 
 
 # A document or a list of them; or, used as given, ids [text, position] or a tokenizer's output.

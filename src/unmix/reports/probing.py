@@ -201,7 +201,10 @@ class Probing(Result):
         if not (self.control and self.selectivity):
             said.append("Memorisation was not tested with a control task.")
         elif self.selectivity.low <= 0:
-            said.append("The same probe learns random labels as well, so it may only memorise.")
+            said.append(
+                f"The same probe can memorise random labels for {self.control_task.key} about as "
+                "well or better, so it is not selective."
+            )
         elif self.control.value >= 0.95 * self.control_task.ceiling:
             said.append(
                 "The same probe memorises nearly every random label that it can, so only its "

@@ -102,7 +102,7 @@ class Trials:
             for trial in trials
             for i in self._draws(trial)
         ]
-        written = endings.continued(self.model, jobs, **vars(self.sampling))
+        written = endings.continued(self.model, jobs, **vars(self.sampling), share=True)
         for trial in trials:
             trial.written = [next(written) for _ in self._draws(trial)]
             self._advance(len(trial.written))
