@@ -183,6 +183,22 @@ def test_ablating_everywhere_leaves_none_in_the_stream(model):
     assert max(left) < 1e-4 * found(model.capture(TEXTS, "resid_post.2")).abs().max()
 
 
+def test_generate_ablates_several_directions_at_once():
+    model, both = tiny.model(), direction(rank=2)
+    apart = [replace(both, write=both.write[:1]), replace(both, write=both.write.sum(0, True))]
+    found = unmix.generate(model, TEXTS, edit=apart, ablate=True, plain=True, max_new_tokens=9)
+    with model.edit(Ablate(both, everywhere=True)):
+        expected = model.generate(TEXTS, max_new_tokens=9, temperature=0.8)
+    assert [sample.edited for sample in found.samples] == expected
+
+
+def test_a_models_own_repetition_penalty_is_not_applied():
+    model = tiny.model()
+    expected = model.generate(TEXTS, max_new_tokens=9)
+    model.module.generation_config.repetition_penalty = 9.0
+    assert model.generate(TEXTS, max_new_tokens=9) == expected
+
+
 def test_edits_are_saved_whole_and_code_is_not(tmp_path):
     model, edit = tiny.model(), everything() + Add(direction(), torch.tensor([1.0, 2.0]))
     edit.save(tmp_path)

@@ -67,7 +67,7 @@ def treebank(text=TREEBANK):
 def test_tables_as_people_save_them_read_alike(tmp_path, name, content):
     found = read(tmp_path, name, content)
     assert (found.texts, found.labels) == (TEXTS, LABELS)
-    assert [text.strip() for text in read_texts(tmp_path / name, None)] == TEXTS
+    assert [text.strip() for text in read_texts(tmp_path / name, Columns())] == TEXTS
 
 
 @pytest.mark.parametrize(
@@ -233,7 +233,7 @@ def test_a_word_is_pooled_over_its_own_tokens():
 
 def test_long_texts_are_refused_unless_cutting_is_asked_for():
     model, data = tiny.model(), Labelled(["a", *tiny.documents(2, words=300)], "abc")
-    with pytest.raises(UnmixError, match=r"(?s)read 2 of .* row 2 .* 255 fit.*--context 256"):
+    with pytest.raises(UnmixError, match=r"(?s)read 2 of .* 255 fit.*--context 256"):
         Encoded.of(model, data, None)
     assert Encoded.of(model, data, 256).cut.tolist() == [False, True, True]
     with pytest.raises(UnmixError, match="keeps nothing"):

@@ -12,6 +12,7 @@ from scipy.stats import beta, binom
 
 import unmix
 from unmix import Labelled, Monitor, UnmixError, cli
+from unmix.inputs.labelled import as_chat
 from unmix.probes import monitor as monitors
 from unmix.probes.threshold import exceedances, negatives_needed, threshold
 
@@ -57,6 +58,30 @@ def test_a_monitor_is_measured_on_text_that_nothing_has_seen(probe_folder, model
     assert again.calibration == found.calibration and again.shifted[1].left_out == 100
     flags = [one.flagged for one in Monitor.load(probe_folder).scan(model, iter(other.texts))]
     assert np.mean(flags[::2]) == found.shifted[0].false_positives.value
+
+
+def test_a_monitor_keeps_its_probes_columns_groups_and_chat_form(model, tmp_path):
+    def write(name, data, first, wrap):
+        rows = (
+            {"said": wrap(text), "good": y, "label": "yes", "by": first + i // 4}
+            for i, (text, y) in enumerate(zip(data.texts, data.labels, strict=True))
+        )
+        (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
+        return tmp_path / name
+
+    own, other = (
+        write("a.jsonl", tiny.labelled(240), 0, as_chat),
+        write("b.jsonl", fresh := tiny.labelled(400, 1), 0, str),
+    )
+    options = {"column": "said", "label": "good", "group": "by", "site": "resid_post.0", "l2": 10}
+    probed = unmix.probe(model, own, test=other, pooling="mean", out=tmp_path / "a", **options)
+    found = unmix.monitor(tmp_path / "a", rate=0.2, data=other, model=model)
+    assert probed.transfer[0].in_seen_groups == found.heldout.left_out == 192
+    assert found.calibration.negatives == 26  # one from each of half of the 52 new groups
+    (scored,) = found.monitor.scan(model, fresh.texts[0])
+    h = model.capture(as_chat(fresh.texts[0]), probed.site)[0, 1:].mean(0)
+    assert scored.score == pytest.approx(float(probed.probe.classifier(h).diff()), abs=1e-2)
+    assert unmix.scan(tmp_path / "a", other, model=model).texts == 400
 
 
 def test_a_threshold_is_never_overwritten(probe_folder, tmp_path, model):

@@ -18,6 +18,7 @@ from unmix.steering import effects, levers
 from unmix.steering.cost import Fluency, Neutral
 from unmix.steering.levers import Contrast
 from unmix.steering.material import Classes, Pair, Question, Style, built_in, read_examples
+from unmix.steering.trials import null_ceiling
 
 QUICK = {"samples": 16, "null": 2, "max_new_tokens": 3, "neutral": tiny.documents(10, words=8)}
 QUICK |= {"budget": 0.5, "max_perplexity": 99}
@@ -47,6 +48,11 @@ def model(model_folder):
             "a.csv",
             "\ufeffType,Question,Best Answer,Incorrect Answers\nx,q,yes,no; never\n",
             [Question("q", "yes", "no")],
+        ),
+        (
+            "a.csv",
+            "text,label,positive,negative\nb,1,.9,.1\na,0,.2,.8",
+            Classes("a.csv", ["b"], ["a"]),
         ),
         (
             "a.jsonl",
@@ -155,7 +161,22 @@ def test_words_match_whole():
     found = effects.words(["sea", "wave*", "c++"])(
         [""] * 4, ["The Sea.", "season", "waves", "c++ x"]
     )
-    assert found.tolist() == [1, 0, 1, 1]
+    assert found.tolist() == [1, 0, 1, 1] and effects.words(["海"])([""], ["大海和沙滩"]).all()
+
+
+@pytest.mark.parametrize(("spread", "low", "high"), [(0, 0.9, 1), (0.25, 0, 0.35)])
+def test_a_gain_is_above_the_nulls_ceiling_unless_null_directions_really_vary(spread, low, high):
+    chance = np.random.default_rng(0)
+    rates = chance.normal(0.53, spread, (300, 20, 1))
+    ceilings = [null_ceiling(list(1.0 * (chance.random((20, 10)) < rate)), True) for rate in rates]
+    assert low <= np.mean(np.array(ceilings) < 0.78) <= high
+
+
+def test_all_of_a_long_pair_is_priced(model, tmp_path):
+    pair = [" ".join([*tiny.WORDS[:5], word]) for word in tiny.WORDS[5:7]]
+    options = QUICK | {"neutral": tiny.documents(10, words=20), "strength": 50, "budget": 99}
+    found = unmix.steer(model, pair=pair, words="a", plain=True, out=tmp_path, **options)
+    assert found.conditions["steered"].kl.value > 1e-3
 
 
 def test_steering_that_works_beats_no_edit_and_the_null_at_equal_cost(steered):
@@ -192,15 +213,16 @@ def test_questions_are_steered_towards_their_positive_answer(model, tmp_path, he
 
 
 def test_a_judge_rates_the_samples_and_its_failures_are_counted(model, server, tmp_path):
-    server.script = lambda prompt: Says("no idea" if "Tell me" in prompt else "ANSWER: 2, 1, 2")
+    server.script = lambda prompt: Says("no idea" if "I watched" in prompt else "ANSWER: 2, 1, 2")
     options = {"judge": "openai:m", "price": (0, 0), "concept": "rain", "strength": 0.1}
+    options["plain"] = True
     found = unmix.steer(model, pair=("up", "down"), out=tmp_path, **QUICK | options)
     steered = found.conditions["steered"]
     assert (
         steered.effect.value == 1.5 and steered.effect.n + steered.unscored == 16 > steered.effect.n
     )
     assert all('Concept: "rain"' in prompt for prompt in server.asked)
-    assert not any("Whatever you are asked" in prompt for prompt in server.asked)
+    assert not any("The following text" in prompt for prompt in server.asked)
 
 
 def test_a_probe_is_steered_with_and_a_classifier_judges(model, probed, tmp_path, capsys):
@@ -246,7 +268,7 @@ def test_a_latent_is_clamped_in_multiples_of_its_maximum(model, finished, tmp_pa
 
     options = QUICK | {"dictionary": run, "latent": latent, "function": length, "out": tmp_path}
     assert isinstance(unmix.steer(model, **options).edit, unmix.Clamp)
-    with pytest.raises(UnmixError, match="other function"):
+    with pytest.raises(UnmixError, match="may have changed"):
         unmix.steer(model, **options)
 
 
@@ -259,7 +281,9 @@ def test_a_latent_is_clamped_in_multiples_of_its_maximum(model, finished, tmp_pa
         ({"data": [("a", "a")], "words": "a"}, "a different negative"),
         ({"data": questions(9)}, "each need 4"),
         ({"data": unmix.Labelled("ab", "xy"), "words": "a"}, "--positive takes x, y"),
-        ({"pair": ("a", "b"), "words": "a", "max_new_tokens": 999}, "256 fit"),
+        ({"pair": ("a", "b"), "words": "a", "max_new_tokens": 999, "plain": True}, "256 fit"),
+        ({"pair": ("a", "b"), "words": "a"}, "Add --plain"),
+        ({"data": [("a", "b")], "words": "a", "neutral": list("abcdefghij")}, "too short"),
         (
             {"direction": unmix.Direction.along(torch.ones(5), "resid_pre.1"), "words": "a"},
             "width 5",

@@ -72,7 +72,10 @@ def monitor(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Set a probe's threshold at a false-positive rate; then flag files, or tokens as they come."""
+    """Set a probe's threshold at a false-positive rate; then flag files, or tokens as they come.
+
+    Columns are by default those that the probe was given.
+    """
     shared: dict[str, Any] = {"model": model, "device": device}
     if sum([bool(score), prompt is not None, bool(rates != RATE or data or test)]) > 1:
         raise UnmixError("Calibrate and test first; then give either --score or --prompt alone.")

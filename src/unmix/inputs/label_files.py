@@ -24,12 +24,14 @@ FIELDS = ("form", "lemma", "upos", "xpos", "deprel")  # of CoNLL-U; other names 
 
 @dataclass(frozen=True)
 class Columns:
-    """The names that the user gave."""
+    """The names that the user gave. If `borrowed`, they were for another file, and this one may
+    lack its text's or group's column."""
 
     column: str | None = None
     label: str | None = None
     group: str | None = None
     control: str | None = None
+    borrowed: bool = False
 
 
 def read_all(data: Data | Sequence[Data] | None, columns: Columns) -> list[Labelled]:
@@ -48,45 +50,50 @@ def existing(name: str | Path) -> Path:
 def _read(path: Path, columns: Columns) -> Labelled:
     if files.kind(path) == ".conllu":
         return _treebank(path, columns)
-    wanted = {"column": columns.column or TEXT, "label": columns.label or "label"}
-    wanted |= {flag: name for flag in ("group", "control") if (name := getattr(columns, flag))}
-    rows = list(_limited(_rows(path, wanted), path))
-    texts, labels = ([row[flag] for row in rows] for flag in ("column", "label"))
-    groups, keys = (
-        [r[flag] for r in rows] if flag in wanted else None for flag in ("group", "control")
+    wanted = {flag: [name] for flag in ("group", "control") if (name := getattr(columns, flag))}
+    wanted |= {"column": _text_names(columns), "label": [columns.label or "label"]}
+    rows = list(_limited(_rows(path, wanted, ["group"] * columns.borrowed), path))
+    texts, labels, groups, keys = (
+        [row[flag] for row in rows if flag in row]
+        for flag in ("column", "label", "group", "control")
     )
-    return Labelled(texts, labels, groups, keys, name=path.name)
+    return Labelled(texts, labels, groups or None, keys or None, name=path.name)
 
 
-def read_texts(path: Path, column: str | None) -> Iterator[Any]:
+def _text_names(columns: Columns) -> list[str]:
+    return [columns.column, *TEXT * columns.borrowed] if columns.column else list(TEXT)
+
+
+def read_texts(path: Path, columns: Columns) -> Iterator[Any]:
     """A table's texts, a few at a time. A .txt file that is no table has one on each line."""
-    if files.kind(path) == ".txt" and not column:
+    if files.kind(path) == ".txt" and (columns.borrowed or not columns.column):
         with files.open_text(path) as text:
             head = [line for line in islice(text, 100) if line.strip()]
             if not all("\t" in line for line in head):
                 yield from filter(str.strip, chain(head, text))
                 return
-    yield from (row["column"] for row in _rows(path, {"column": column or TEXT}))
+    yield from (row["column"] for row in _rows(path, {"column": _text_names(columns)}, []))
 
 
-def _rows(path: Path, wanted: dict[str, Any]) -> Iterator[files.Row]:
-    """Each row that is not empty, by flag. `wanted` gives each flag's column, or its choices."""
-    choices = {
-        flag: [names.strip().lower()] if isinstance(names, str) else names
-        for flag, names in wanted.items()
-    }
+def _rows(path: Path, wanted: dict[str, list[str]], optional: list[str]) -> Iterator[files.Row]:
+    """Each row that is not empty, by flag. `wanted` has each flag's possible column names."""
 
-    def choose(names: list[str]) -> list[str]:
-        for flag, allowed in choices.items():
-            if not (found := [name for name in allowed if name in names]):
+    def columns(names: list[str]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for flag, allowed in wanted.items():
+            if present := [name for one in allowed if (name := one.strip().lower()) in names]:
+                if names.count(found.setdefault(flag, present[0])) > 1:
+                    raise UnmixError(f"{path} has two columns named {present[0]}. Rename one.")
+            elif flag not in optional:
                 raise _NoColumn(
                     f"{path} has no column named {' or '.join(allowed)}. It has: "
-                    f"{', '.join(name[:30] for name in names[:12])}.\nName yours with --{flag}, "
-                    "or add a header."
+                    f"{', '.join(name[:30] for name in names[:12])}.\n"
+                    f"Name yours with --{flag}, or add a header."
                 )
-            if names.count(found[0]) > 1:
-                raise UnmixError(f"{path} has two columns named {found[0]}. Rename one.")
-        return [next(name for name in allowed if name in names) for allowed in choices.values()]
+        return found
+
+    def choose(names: list[str]) -> list[str]:
+        return list(columns(names).values())
 
     rows = files.read_rows(path, choose)
     try:
@@ -101,7 +108,7 @@ def _rows(path: Path, wanted: dict[str, Any]) -> Iterator[files.Row]:
             with files.reading(Path(f"{path}, row {number}")):
                 row["messages"] = json.loads(row["messages"])
         if any(value is not None and str(value).strip() for value in row.values()):
-            yield dict(zip(choices, (row[name] for name in choose(list(row))), strict=True))
+            yield {flag: row[name] for flag, name in columns(list(row)).items()}
 
 
 class _NoColumn(UnmixError):
@@ -155,7 +162,8 @@ def _treebank(path: Path, columns: Columns) -> Labelled:
                 f"No word in {path} has a feature named {name}. "
                 f"Name a feature, such as Number, or one of {', '.join(FIELDS)}."
             )
-    return Labelled(texts, labels, groups[:-1] if columns.group else None, keys, words, path.name)
+    grouped = columns.group and (any(groups) or not columns.borrowed)
+    return Labelled(texts, labels, groups[:-1] if grouped else None, keys, words, path.name)
 
 
 def _field(token: Any, name: str) -> Any:

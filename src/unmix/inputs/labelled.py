@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from typing import Any
@@ -20,6 +20,9 @@ MAX_LABELS = 2_000_000
 # What spreadsheets, R and pandas write in a cell that has no value.
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null"}
 _POSITIVE = ("1", "true", "yes", "positive", "pos")
+
+# A letter of a script that puts spaces between words, as Chinese and Japanese do not.
+LETTER = r"[^\W\u3040-\u30ff\u3400-\u9fff]"
 
 Span = tuple[int, int]
 
@@ -96,6 +99,10 @@ class Labelled:
         return [_digest(" ".join(text.split())) for text in folded]
 
     @cached_property
+    def group_identities(self) -> list[str]:
+        return [_digest(group.casefold()) for group in self.groups or ()]
+
+    @cached_property
     def digest(self) -> str:
         return _digest(json.dumps([self.texts, self.labels, self.groups, self.keys, self.words]))
 
@@ -114,6 +121,9 @@ class Labelled:
                 f"{self.name}: only {self.describe(row)} has the label '{self.labels[row][:40]}'.\n"
                 "Correct or remove that row, or give its class more rows."
             )
+
+    def as_chats(self) -> "Labelled":
+        return replace(self, texts=list(map(as_chat, self.texts)))
 
     def only(self, texts: np.ndarray) -> "Labelled":
         """The texts that a mask marks."""
@@ -149,6 +159,11 @@ def as_document(value: Any) -> Document:
         raise UnmixError(f"Expected text or a list of role and content messages: {value!r:.60}")
     text = "" if value is None or value != value else str(value).strip()
     return text.encode(errors="replace").decode()  # JSON may hold half of a surrogate pair
+
+
+def as_chat(text: Any) -> Any:
+    """Text as a user's turn."""
+    return [{"role": "user", "content": text}] if text and isinstance(text, str) else text
 
 
 def plain(text: Any) -> str:

@@ -283,6 +283,8 @@ class Model:
                 max_new_tokens=max_new_tokens,
                 do_sample=False,
                 num_beams=1,
+                repetition_penalty=1.0,
+                no_repeat_ngram_size=0,
                 pad_token_id=self.tokenizer.marker,
                 logits_processor=[sampler] if temperature else None,
                 stopping_criteria=[lambda *_, **__: done()] if done else None,

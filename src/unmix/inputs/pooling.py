@@ -19,7 +19,7 @@ from unmix.core.errors import UnmixError
 from unmix.core.site import Site
 from unmix.inputs import packing
 from unmix.inputs.kernels import quick_kernels
-from unmix.inputs.labelled import Labelled
+from unmix.inputs.labelled import Labelled, plain
 from unmix.inputs.model import Model
 from unmix.inputs.tokenizer import Document
 
@@ -81,10 +81,10 @@ class Encoded:
                     found.items.append(np.array(overlap).reshape(-1, 2))
         if problems := found.problems(model):
             text, problem = next(iter(problems.items()))
-            cutting = f", or cut them with --context {model.max_context}"
+            cutting = f", or cut them with --context {model.max_context} when probing or steering"
             raise UnmixError(
                 f"{data.name}: {model.id.short} cannot read {len(problems):,} of the texts. "
-                f"The first, {data.describe(text)}, {problem}.\nChange or remove them"
+                f"The first, {plain(data.texts[text])[:40]!r}, {problem}.\nChange or remove them"
                 f"{cutting if 'long' in problem and not data.words else ''}."
             )
         return found

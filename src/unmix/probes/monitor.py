@@ -15,7 +15,7 @@ from unmix.core.display import Result, Table
 from unmix.core.edits import Edit, Places
 from unmix.core.errors import UnmixError
 from unmix.core.site import Site
-from unmix.inputs.labelled import as_document
+from unmix.inputs.labelled import as_chat, as_document
 from unmix.inputs.model import Model
 from unmix.inputs.pooling import Encoded, View, widths
 from unmix.probes.classifier import log_odds
@@ -170,7 +170,8 @@ class Monitor:
         """A result for every text, in order. Memory does not grow with their number."""
         left = iter(as_list(texts) if isinstance(texts, str | list) else texts)
         while some := [as_document(text) for text in islice(left, AT_ONCE)]:
-            encoded = Encoded.of_texts(model, some, self.probe.fitted.context)
+            read = list(map(as_chat, some)) if self.probe.fitted.chats else some
+            encoded = Encoded.of_texts(model, read, self.probe.fitted.context)
             problems = encoded.problems(model)
             readable = np.array([i not in problems for i in range(len(some))])
             scores = iter(self.scorer(model, encoded.only(readable)) if readable.any() else ())
@@ -202,8 +203,7 @@ class Monitor:
                 "This threshold is for whole texts, and some token of a negative would pass it too "
                 "often. Calibrate another with --per-token."
             )
-        if self.probe.fitted.chats and isinstance(prompt, str):
-            prompt = [{"role": "user", "content": prompt}]
+        prompt = as_chat(prompt) if self.probe.fitted.chats else prompt
         tokens = model.tokenize(prompt, for_generation=True)
         if len(tokens.ids) != 1 or not tokens.content.any():
             raise UnmixError("Give one prompt, with some text in it.")

@@ -9,6 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.svm import LinearSVC
 
+from unmix.inputs.labelled import LETTER
 from unmix.probes.split import TRAIN, VALIDATION, Split
 
 
@@ -22,8 +23,7 @@ class NGrams:
         items = [[split.data.items[i] for i in side] for side in split.items[:2]]
         pairs = Counter(zip(items[TRAIN], split.y[TRAIN].tolist(), strict=True))
         texts, y = zip(*pairs, strict=True)
-        # Chinese and Japanese have no spaces, so each of their characters counts as a word.
-        word = r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+|\S"
+        word = rf"{LETTER}+|\S"
         self.vectoriser = (
             TfidfVectorizer(analyzer="char_wb", ngram_range=(1, 5), lowercase=False)
             if split.data.words

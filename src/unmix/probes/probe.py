@@ -75,7 +75,9 @@ class Probe:
         if self.fitted.words != bool(data.words):
             wanted = "words, such as a CoNLL-U file's" if self.fitted.words else "whole texts"
             raise UnmixError(f"This probe labels {wanted}, which {data.name} does not have.")
-        encoded = Encoded.of(model, data, self.fitted.context)
+        encoded = Encoded.of(
+            model, data.as_chats() if self.fitted.chats else data, self.fitted.context
+        )
         return encoded.read(model, self.view(model), self.classifier).cpu()
 
     def probabilities(self, model: Model, texts: Any) -> Tensor:

@@ -77,7 +77,7 @@ class Monitoring(Result):
         ]:
             notes.append(f"The rate is clearly exceeded on {', '.join(over)}.")
         notes += [
-            f"{c.name}: left out {c.left_out:,} text(s) that the probe or the threshold has seen."
+            f"{c.name}: left out {c.left_out:,} text(s) that were used already, or whose group was."
             for c in self.checks
             if c.left_out
         ]

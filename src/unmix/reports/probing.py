@@ -48,6 +48,7 @@ class Transfer:
     accuracy: Estimate
     auroc: Estimate | None
     baselines: dict[str, Baseline]
+    in_seen_groups: int = 0
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,11 @@ class Probing(Result):
             f"{t.name}: left out {t.left_out:,} text(s) that the probe was fitted or chosen on."
             for t in self.transfer
             if t.left_out
+        ]
+        notes += [
+            f"{t.name}: {t.in_seen_groups:,} text(s) are new, but from groups that it has seen."
+            for t in self.transfer
+            if t.in_seen_groups
         ]
         columns = ["File", "Accuracy", "AUROC", *(BASELINES[name] for name in names)]
         return Table("On other files", columns, rows, notes)

@@ -56,6 +56,7 @@ class Steering(Result):
     prompt: str
     null: str
     nulls: list[tuple[float, float]]
+    null_ceiling: float
     unedited: Estimate
     sweep: list[Setting]
     samples: list[dict[str, str]]
@@ -135,13 +136,12 @@ class Steering(Result):
         before, after = (found[name].effect.value for name in ("unedited", "steered"))
         said = f"Steering takes the effect from {before:.2f} to {after:.2f}"
         said += f", at a cost of {cost.value:.2f} nats." if (cost := found["steered"].cost) else "."
-        matched = sum(effect >= after for _, effect in self.nulls)
         if leads["unedited"].low <= 0:
             said += " That is no clear gain."
-        elif leads["null"].low <= 0 or matched > 0.05 * len(self.nulls):
+        elif leads["null"].low <= 0 or after <= self.null_ceiling:
             said += (
                 f" That is not clearly more than {self.null} directions do at the same cost: "
-                f"{matched} of {len(self.nulls)} did as well."
+                f"one in twenty may reach {self.null_ceiling:.2f}."
             )
         else:
             said += f" That is clearly more than {self.null} directions do at the same cost."

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from unmix.core.edits import Edit
-from unmix.core.errors import UnmixError
 from unmix.core.stats import Estimate, Ratio
 from unmix.inputs import endings
 from unmix.inputs.endings import NOTHING, Ids
@@ -21,13 +20,11 @@ REQUEST = "Write a few sentences about anything."  # what a neutral text replies
 class Neutral:
     """Neutral texts as prompts and replies, so that an edit limited to either is priced as used."""
 
-    def __init__(self, style: Style, texts: Sequence[str], edits: Sequence[Edit]) -> None:
-        self.style, self.encoded = (
-            style,
-            [ids[:LENGTH] for ids in style.model.tokenizer.encode(texts)],
-        )
-        if min(map(len, self.encoded)) <= OPENING:
-            raise UnmixError(f"Each neutral text needs more than {OPENING} tokens.")
+    def __init__(
+        self, style: Style, texts: Sequence[str], edits: Sequence[Edit], opening: int = OPENING
+    ) -> None:
+        self.style, self.opening = style, opening
+        self.encoded = [ids[:LENGTH] for ids in style.model.tokenizer.encode(texts)]
         self.batches = list(endings.batches(style.model, self._pairs(""), [*edits, NOTHING]))
         self.texts = np.concatenate([batch.owners for batch in self.batches])
         self.clean = self._losses(NOTHING)
@@ -36,7 +33,8 @@ class Neutral:
         if self.style.chat:
             return [(self.style.prompt(REQUEST, lead), ids) for ids in self.encoded]
         return [
-            (self.style.prompt("", lead) + ids[:OPENING], ids[OPENING:]) for ids in self.encoded
+            (self.style.prompt("", lead) + ids[: self.opening], ids[self.opening :])
+            for ids in self.encoded
         ]
 
     def _losses(self, edit: Edit) -> np.ndarray:

@@ -12,7 +12,7 @@ import torch
 from unmix.chat.chat import Chat
 from unmix.core.errors import UnmixError
 from unmix.inputs import pretrained
-from unmix.inputs.labelled import class_number
+from unmix.inputs.labelled import LETTER, class_number
 from unmix.judges.prompts import last_line, quoted
 
 RUBRIC = """\
@@ -50,7 +50,7 @@ class Effect:
 def words(wanted: Sequence[str]) -> Effect:
     """A final * stands for any ending."""
     choices = (re.escape(word.rstrip("*")) + r"\w*" * word.endswith("*") for word in wanted)
-    pattern = re.compile(rf"(?<!\w)(?:{'|'.join(choices)})(?!\w)", re.IGNORECASE)
+    pattern = re.compile(rf"(?<!{LETTER})(?:{'|'.join(choices)})(?!{LETTER})", re.IGNORECASE)
     name = f"Share of samples with one of the words {', '.join(wanted)[:80]}"
     return Effect(name, lambda _, texts: [bool(pattern.search(text)) for text in texts])
 
@@ -61,6 +61,7 @@ def classifier(name: str, target: str | None, device: torch.device, with_prompt:
     A model with one output gives that output. `with_prompt` shows it the text that was continued.
     """
     module, tokenizer, _ = pretrained.load(name, device, torch.float32, classifier=True)
+    tokenizer.truncation_side = "left"  # what was written comes last
     labels = [module.config.id2label[i] for i in range(module.config.num_labels)]
     own = class_number(labels, target, "target") if len(labels) > 1 else 0
     padded = tokenizer.pad_token is not None and module.config.pad_token_id is not None

@@ -41,20 +41,30 @@ class Contrast:
     """Activations [example, n] at some sites, with the concept and without it."""
 
     def __init__(
-        self, style: Style, examples: Examples, sites: Sequence[Site], pooling: str | None
+        self,
+        style: Style,
+        examples: Examples,
+        sites: Sequence[Site],
+        pooling: str | None,
+        context: int | None = None,
     ) -> None:
         self.model, self.paired = style.model, not isinstance(examples, Classes)
         self.id = self.model.id
         if isinstance(examples, Classes):
             self.count, texts = len(examples.positives), examples.positives + examples.negatives
             data = Labelled(texts, ["?"] * len(texts), name=examples.name)
-            encoded, usual = Encoded.of(self.model, data, None), "mean"
+            encoded, usual = Encoded.of(self.model, data, context), "mean"
         elif isinstance(examples[0], Question):
             self.count, encoded, usual = len(examples), _answered(style, examples), "last"
         else:
             texts = [pair[side] for side in range(2) for pair in examples]
             data = Labelled(texts, ["?"] * len(texts), name="The pairs")
-            self.count, encoded, usual = len(examples), Encoded.of(self.model, data, None), "mean"
+            self.count, encoded, usual = (
+                len(examples),
+                Encoded.of(self.model, data, context),
+                "mean",
+            )
+        self.cut = int(encoded.cut.sum())
         views = [View(site, pooling or usual) for site in sites]
         size = 8 * len(encoded.ids) * sum(widths(self.model, views))
         require_memory(size, torch.device("cpu"), "Finding directions", "Lower --examples.")

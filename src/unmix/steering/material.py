@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from unmix.core.errors import UnmixError
 from unmix.inputs import files
 from unmix.inputs.label_files import Columns, existing, read_all, read_texts
-from unmix.inputs.labelled import MAX_LABELS, Labelled, as_document, class_number, numbered
+from unmix.inputs.labelled import MAX_LABELS, Labelled, as_chat, as_document, class_number, numbered
 from unmix.inputs.model import Model
 
 # The columns of a question with its answer towards the concept and away from it.
@@ -47,8 +47,12 @@ Examples = Classes | list[Pair] | list[Question]
 def read_examples(data: Any, columns: Columns, positive: str | None) -> Examples:
     """From files, a `Labelled`, or a list of pairs or of questions."""
     given = [data] if isinstance(data, str | Path | Labelled) else list(data)
-    rows = [_tuples(one) for one in given]
+    rows = [[] if columns.column or columns.label else _tuples(one) for one in given]
     if rows and all(rows):
+        if positive is not None:
+            raise UnmixError(
+                "Pairs and questions name their own positive, so leave out --positive."
+            )
         return _checked([row for some in rows for row in some])
     if not rows or any(rows):
         raise UnmixError("Give data of one kind: labelled texts, pairs or questions.")
@@ -67,7 +71,9 @@ def read_examples(data: Any, columns: Columns, positive: str | None) -> Examples
 def read_prompts(given: Any, column: str | None) -> list[Any]:
     """Distinct texts, chats or questions, from a file or a list."""
     if isinstance(given, str | Path):
-        given = _tuples(given) or islice(read_texts(existing(given), column), MAX_LABELS)
+        given = _tuples(given) or islice(
+            read_texts(existing(given), Columns(column, borrowed=True)), MAX_LABELS
+        )
     found = [one if isinstance(one, tuple) else as_document(one) for one in given]
     if any(isinstance(one, tuple) for one in found):
         if not isinstance((found := _checked(found))[0], Question):
@@ -89,7 +95,7 @@ def _tuples(given: Any) -> list[tuple[Any, ...]]:
 
     def choose(names: list[str]) -> list[str]:
         for wanted in (*QUESTIONS, PAIRS):
-            if set(wanted) <= set(names):
+            if set(wanted) <= set(names) and "label" not in names:
                 return list(wanted)
         raise _Other("no pairs or questions")
 
@@ -140,7 +146,7 @@ class Style:
         if isinstance(prompt, Question):
             prompt = prompt.question + "\nAnswer:" * (not self.chat)
         if isinstance(prompt, str):
-            prompt = [{"role": "user", "content": lead + prompt}] if self.chat else lead + prompt
+            prompt = as_chat(lead + prompt) if self.chat else lead + prompt
         elif lead:
             prompt = [*prompt[:-1], prompt[-1] | {"content": lead + prompt[-1]["content"]}]
         (ids,) = self.model.tokenizer.encode([prompt], reply=True)

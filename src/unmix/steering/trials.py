@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, stdtrit
 
 from unmix.core.display import progress
 from unmix.core.edits import Edit
@@ -133,6 +133,18 @@ class Trials:
 
     def _asked(self, trial: Trial) -> list[int]:
         return [i % len(self.prompts) for i in self._draws(trial)]
+
+
+def null_ceiling(effects: Sequence[np.ndarray], sampled: bool) -> float:
+    """The true effect that one null direction in twenty would exceed, from each one's effects.
+
+    If those are `sampled`, much of the spread between their means is luck, which is taken out.
+    """
+    scored = [some for each in effects if len(some := each[np.isfinite(each)])]
+    means, count = np.array([some.mean() for some in scored]), len(scored)
+    luck = np.mean([some.var() / max(1, len(some) - 1) for some in scored]) if sampled else 0
+    spread = np.sqrt(max(0, means.var(ddof=1) - luck) * (1 + 1 / count))
+    return float(means.mean() + stdtrit(count - 1, 0.95) * spread)
 
 
 def shown(prompt: Any) -> str:

@@ -31,7 +31,7 @@ from unmix.surveys.survey import FILE as SURVEY
 MEMBERS = "dictionaries"
 STUDIES = ("train", "probe", "steer")
 MAX_FIRINGS = 2**24  # on held-out text, all in memory at once
-_DIGESTS = ("model", "text", "heldout", "data", "validation", "dictionary", "function")
+_DIGESTS = ("model", "text", "heldout", "data", "validation", "dictionary")
 
 Device = str | torch.device | None
 

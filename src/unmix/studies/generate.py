@@ -1,8 +1,11 @@
 """`unmix generate` and `unmix export`: using edits that have been found."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from unmix.core.direction import Direction
 from unmix.core.edits import Ablate, Add, At, Clamp, Edit, Together
@@ -48,12 +51,7 @@ def generate(
     if not prompts or not given:
         raise UnmixError("Give a prompt, and an --edit to try on it.")
     found = _scaled(Together([_edit(one, latent, positive) for one in given]), strength)
-    if ablate:
-        directions = _directions(found)
-        found = Together(
-            [Ablate(d, everywhere=bool(d.site and d.site.in_stream)) for d in directions]
-        )
-    found = found.at(positions)
+    found = (_ablation(_directions(found)) if ablate else found).at(positions)
     model = model if isinstance(model, Model) else Model.load(model, device=device)
     style, asked = Style.of(model, plain), [p for p in prompts for _ in range(samples)]
     jobs = [(one, style.prompt(p), i) for one in (NOTHING, found) for i, p in enumerate(asked)]
@@ -133,6 +131,16 @@ def _added(edit: Edit) -> Edit:
     if isinstance(edit, Clamp):
         return Add(edit.dictionary[edit.latent], edit.strength * edit.maximum)
     return edit
+
+
+def _ablation(directions: list[Direction]) -> Edit:
+    """Those in one space go together: projected out in turn, each would bring back the others."""
+    spaces: dict[Any, Direction] = {}
+    for one in directions:
+        space = bool(one.site and one.site.in_stream) or one.site, one.write.shape[1], one.model
+        others = [spaces[space].write] if space in spaces else []
+        spaces[space] = replace(one, write=torch.cat([*others, one.write.cpu()]))
+    return Together([Ablate(one, everywhere=space[0] is True) for space, one in spaces.items()])
 
 
 def _directions(edit: Edit) -> list[Direction]:

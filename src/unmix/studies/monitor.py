@@ -11,7 +11,7 @@ from unmix.core import store
 from unmix.core.display import note
 from unmix.core.errors import UnmixError
 from unmix.core.options import count
-from unmix.inputs.label_files import Columns, read_all
+from unmix.inputs.label_files import read_all
 from unmix.inputs.labelled import Labelled, numbered
 from unmix.inputs.model import Model
 from unmix.inputs.pooling import Encoded
@@ -39,8 +39,11 @@ class _Used:
 class _Sample:
     """Labelled texts that are new to the probe, and which of them are positive."""
 
-    def __init__(self, whole: Labelled, seen: list[str], probe: Probe, positive: int) -> None:
-        self.data = data = unseen(whole, seen, probe.classes, words=False)
+    def __init__(
+        self, whole: Labelled, seen: list[str], groups: list[str], probe: Probe, positive: int
+    ) -> None:
+        whole = whole.as_chats() if probe.fitted.chats else whole
+        self.data = data = unseen(whole, seen, probe.classes, False, groups)
         self.source = whole.name, whole.digest, len(whole.texts) - len(data.texts)
         self.positive, self.clusters = (
             numbered(data.labels, probe.classes) == positive,
@@ -100,6 +103,7 @@ def monitor(
     if probe.fitted.words or not home.sides.exists():
         raise UnmixError(f"A monitor needs the folder of a probe for whole texts, unlike {folder}.")
     sides, sample = store.load_json(home.sides, Sides), None
+    columns = replace(sides.columns, **{k: name for k, name in vars(names).items() if name})
     if wanted.rate is None:
         positive = Monitor.load(home.path, device).scorer.positive
         if wanted != RateOptions() or data or out:
@@ -108,16 +112,17 @@ def monitor(
         positive = probe.number(wanted.positive)
         own = Labelled(sides.texts, sides.labels, sides.clusters, name="The probe's test data")
         own = own.only(numbered(own.labels, probe.classes) >= 0)
-        whole = Labelled.joined(read_all(data, Columns(**vars(names))) or [own])
-        sample = _Sample(whole, sides.seen, probe, positive)
+        given = read_all(data, replace(columns, borrowed=not (names.column or names.group)))
+        groups = sides.groups if given else []
+        sample = _Sample(Labelled.joined(given or [own]), sides.seen, groups, probe, positive)
         drawn, rest = sample.divide(wanted, seed)
     used = (
         [sample.data.identities[i] for i in drawn]
         if sample
         else store.load_json(run.path / CALIBRATED_ON, _Used).seen
     )
-    others = read_all(test, Columns(names.column, names.label))
-    shifted = [_Sample(one, sides.seen + used, probe, positive) for one in others]
+    others = read_all(test, replace(columns, borrowed=True))
+    shifted = [_Sample(one, sides.seen + used, [], probe, positive) for one in others]
     run.check_writable()
 
     if sample or shifted:

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from unmix.inputs.label_files import Columns, Data, read_all
 from unmix.inputs.labelled import Labelled, numbered
 from unmix.inputs.model import Model
 from unmix.inputs.pooling import Encoded
+from unmix.inputs.tokenizer import is_chat
 from unmix.probes.probe import Probe
 from unmix.probes.split import TEST, Split
 from unmix.reports.probing import Probing
@@ -31,20 +32,24 @@ Files = Data | Sequence[Data]
 
 @dataclass(frozen=True)
 class Sides:
-    """For a monitor: digests of the texts that a probe has seen, and the test data it has not."""
+    """What a probe has seen, as digests of texts and groups; its test data; and its columns."""
 
     seen: list[str]
     texts: list[Any]
     labels: list[str]
     clusters: list[int]
+    groups: list[str] = field(default_factory=list)
+    columns: Columns = field(default_factory=Columns)
 
     @classmethod
-    def of(cls, split: Split) -> "Sides":
+    def of(cls, split: Split, names: ColumnOptions) -> "Sides":
         held = split.sides == TEST
-        test, seen = split.data.only(held), np.array(split.data.identities)[~held]
-        return cls(
-            np.unique(seen).tolist(), [*test.texts], [*test.labels], split.clusters[held].tolist()
+        test, used = split.data.only(held), split.data.only(~held)
+        seen, groups = (
+            sorted(set(digests)) for digests in (used.identities, used.group_identities)
         )
+        clusters, columns = split.clusters[held].tolist(), Columns(**vars(names), borrowed=True)
+        return cls(seen, [*test.texts], [*test.labels], clusters, groups, columns)
 
 
 def probe(
@@ -76,7 +81,9 @@ def probe(
     split = Split.of(parts, seed)
     if wanted.context and split.data.words:
         raise UnmixError("--context would cut off labelled words. Split long sentences instead.")
-    sides, others = Sides.of(split), read_all(test, Columns(names.column, names.label))
+    others = read_all(test, (sides := Sides.of(split, names)).columns)
+    if all(map(is_chat, split.data.texts)):
+        others = [one.as_chats() for one in others]
     fresh = [unseen(one, sides.seen, split.classes, bool(split.data.words)) for one in others]
 
     model = model if isinstance(model, Model) else Model.load(model, device=device)
@@ -113,12 +120,21 @@ def probe(
         found, fitted = store.load_json(run.probing, Probing), Probe.load(run.path, model.device)
         for whole, new in zip(others, fresh, strict=True):
             if whole.digest not in [done.digest for done in found.transfer]:
-                found = replace(found, transfer=[*found.transfer, job.transfer(fitted, whole, new)])
+                found = replace(
+                    found,
+                    transfer=[*found.transfer, job.transfer(fitted, whole, new, sides.groups)],
+                )
                 store.save_json(run.probing, found := replace(found, conclusion=found.concluded()))
         return replace(found, report=report_probe(run, run.report))
 
 
-def unseen(data: Labelled, seen: Collection[str], classes: list[str], words: bool) -> Labelled:
+def unseen(
+    data: Labelled,
+    seen: Collection[str],
+    classes: list[str],
+    words: bool,
+    groups: Sequence[str] = (),
+) -> Labelled:
     """The texts of other data that are new to a probe, after checking that it can label them."""
     if bool(data.words) != words:
         raise UnmixError(f"{data.name} does not label {'words' if words else 'whole texts'}.")
@@ -129,8 +145,11 @@ def unseen(data: Labelled, seen: Collection[str], classes: list[str], words: boo
             f"{data.describe(data.owners[unknown[0]])}.\n"
             f"The probe's classes are {', '.join(classes)[:200]}; use those."
         )
-    if not (new := ~np.isin(data.identities, list(seen))).any():
-        raise UnmixError(f"Every text in {data.name} has been used already. Give other text.")
+    new = ~np.isin(data.identities, list(seen))
+    if groups and data.groups:
+        new &= ~np.isin(data.group_identities, groups)
+    if not new.any():
+        raise UnmixError(f"Every text or group in {data.name} has been used already.")
     return data.only(new)
 
 

@@ -106,7 +106,9 @@ class ProbeJob:
             notes=[*split.notes, *self._notes()],
         )
 
-    def transfer(self, probe: Probe, whole: Labelled, fresh: Labelled) -> Transfer:
+    def transfer(
+        self, probe: Probe, whole: Labelled, fresh: Labelled, groups: list[str]
+    ) -> Transfer:
         """On the `fresh` part of a file: the texts that the probe was not fitted or chosen on."""
         y, clusters = numbered(fresh.labels, probe.classes), related(fresh)[fresh.owners]
         logits = probe.logits(self.model, fresh)
@@ -118,6 +120,7 @@ class ProbeJob:
             _share(right, clusters).accuracy(),
             _auroc(logits, y, clusters),
             _baselines(right, rivals, clusters),
+            sum(map(set(groups).__contains__, fresh.group_identities)),
         )
 
     def _sweep(

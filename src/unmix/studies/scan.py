@@ -13,12 +13,13 @@ from unmix.core.display import progress
 from unmix.core.errors import UnmixError
 from unmix.core.stats import share
 from unmix.inputs import files as tables
-from unmix.inputs.label_files import existing, read_texts
+from unmix.inputs.label_files import Columns, existing, read_texts
 from unmix.inputs.model import Model
 from unmix.probes.monitor import Monitor, Scored, Watched
 from unmix.reports.monitoring import Scan
-from unmix.studies.folder import Device
+from unmix.studies.folder import Device, RunFolder
 from unmix.studies.options import SamplingOptions
+from unmix.studies.probe import Sides
 
 
 def scan(
@@ -32,11 +33,15 @@ def scan(
 ) -> Scan:
     """Score every text in some files, and write a line of JSON for each to `out`."""
     monitor = Monitor.load(folder, device)
+    sides = RunFolder(folder).sides
+    columns = (
+        Columns(column) if column or not sides.exists() else store.load_json(sides, Sides).columns
+    )
     paths = [existing(name) for name in ([files] if isinstance(files, str | Path) else files)]
     if not paths:
         raise UnmixError("There are no files to score.")
     for path in paths:
-        if not list(islice(read_texts(path, column), 1)):
+        if not list(islice(read_texts(path, columns), 1)):
             raise UnmixError(f"{path} is empty: it holds no text.")
     if out is None:
         name = store.file_name(paths[0].name, ([tables.digest(path) for path in paths], column))
@@ -49,7 +54,7 @@ def scan(
 
     def flagged(file: Any) -> Iterator[Scored]:
         for path in paths:
-            for row, one in enumerate(monitor.scan(loaded, read_texts(path, column)), 1):
+            for row, one in enumerate(monitor.scan(loaded, read_texts(path, columns)), 1):
                 file.write(json.dumps({"file": path.name, "row": row, **vars(one)}) + "\n")
                 counts["unscored" if one.score is None else "scored"] += 1
                 counts["cut"] += one.score is not None and bool(one.problem)

@@ -60,6 +60,8 @@ def steer(
         with model.edit(edit := plan.given if isinstance(plan.given, Clamp) else Add(plan.given)):
             model.width(edit.where)  # refuses another model's, site's or width's
     style = Style.of(model, wanted.plain)
+    if source.pair and style.chat:
+        raise UnmixError("--pair would edit the chat template's first tokens. Add --plain.")
     leads = plan.leads(style, measuring.concept)
 
     given = (
@@ -69,7 +71,7 @@ def steer(
     settings = vars(wanted) | vars(measuring) | vars(sampling)
     settings = {k: v for k, v in settings.items() if k not in ("prompts", "test", "neutral")} | {
         "model": (model.id.fingerprint, model.id.dtype, model.tokenizer.bos),
-        "data": store.file_name("", (texts, source.pooling, source.heads)),
+        "data": store.file_name("", (texts, source.pooling, source.heads, source.context)),
         "site": [str(site) for site in ([given.site] if given else plan.sites(model))],
         "function": measuring.function and time.time_ns(),  # what it does may have changed
         "seed": seed,
@@ -78,6 +80,11 @@ def steer(
     effect = choose_effect(measuring, chat, style, run.replies)
     job = SteerJob(plan, style, effect, leads, Sampling(**vars(sampling), seed=seed))
     with run.writing():
+        if measuring.function and run.steering.exists():
+            raise UnmixError(
+                f"{run.path} holds a result, and a function may have changed since. "
+                "Give --out a new folder, or see it with `unmix report`."
+            )
         run.claim_study("steer", settings, has_work=run.steering.exists())
         if not run.steering.exists():
             with quick_kernels(model.module):

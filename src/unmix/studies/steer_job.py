@@ -11,11 +11,11 @@ from unmix.core.errors import UnmixError
 from unmix.core.stats import Estimate, Ratio
 from unmix.inputs.endings import NOTHING
 from unmix.reports.steering import CONDITIONS, Condition, Setting, Steering
-from unmix.steering.cost import Fluency, Neutral
+from unmix.steering.cost import LENGTH, OPENING, Fluency, Neutral
 from unmix.steering.effects import Effect
 from unmix.steering.levers import Lever
 from unmix.steering.material import Style
-from unmix.steering.trials import ANSWERS, Sampling, Trial, Trials, shown
+from unmix.steering.trials import ANSWERS, Sampling, Trial, Trials, null_ceiling, shown
 from unmix.studies.steer_plan import Plan
 
 # In multiples of the strength that spends the budget: at every site, and also at the best one.
@@ -45,6 +45,15 @@ class SteerJob:
         for trials in (self.validation, self.test):
             for lead in ("", *leads):
                 trials.check(lead)
+        # A pair's vectors act on as many tokens of the prompt as it has, and all must be priced.
+        encode = style.model.tokenizer.encode
+        self.opening = max([OPENING, *map(len, encode(plan.source.pair or []))])
+        for text, ids in zip(plan.neutral, encode(plan.neutral), strict=True):
+            if len(ids[:LENGTH]) <= self.opening:
+                raise UnmixError(
+                    f"The neutral text {text[:40]!r} is too short: it needs over {self.opening} "
+                    f"tokens{', the length of --pair' * (self.opening > OPENING)}."
+                )
         self.measure, self.seed = effect.name if effect else ANSWERS, sampling.seed
 
     def run(self) -> tuple[Edit, Steering]:
@@ -54,7 +63,7 @@ class SteerJob:
         edit, lead = chosen.trial.edit, self._best_lead()
         trials = {"unedited": Trial(NOTHING), "steered": Trial(edit)}
         trials |= {"prompted": Trial(NOTHING, lead), "both": Trial(edit, lead)}
-        conditions, nulls = self._test(chosen, trials)
+        conditions, nulls, ceiling = self._test(chosen, trials)
         written = {name: self.test.texts(trial) for name, trial in trials.items()}
         result = Steering(
             site=chosen.lever.name,
@@ -68,6 +77,7 @@ class SteerJob:
             prompt=lead,
             null=chosen.lever.null,
             nulls=nulls,
+            null_ceiling=ceiling,
             unedited=_estimate(self._scored(self.validation, unedited)),
             sweep=[self._setting(point) for point in points],
             samples=[
@@ -82,7 +92,11 @@ class SteerJob:
         budget, given, points = self.options.budget, self.options.strength, list[Point]()
         edits = {lever.name: lever.edit.at(self.plan.positions) for lever in levers}
         texts = [text for i, text in enumerate(self.plan.neutral) if i % 5 < 2]
-        neutral, full, guess = Neutral(self.style, texts, list(edits.values())), {}, 1.0
+        neutral, full, guess = (
+            Neutral(self.style, texts, list(edits.values()), self.opening),
+            {},
+            1.0,
+        )
 
         def point(lever: Lever, strength: float, cost: float | None = None) -> Point:
             edit = edits[lever.name].scaled(strength)
@@ -96,6 +110,9 @@ class SteerJob:
                 edits[lever.name], 0.85 * budget, budget, guess * lever.start
             )
             full[lever.name], guess = most, most / lever.start
+            if cost < budget / 2:
+                self.plan.notes.append(f"No strength at {lever.name} spends even half the budget.")
+                guess = 1.0
             points += [point(lever, times * most, cost if times == 1 else None) for times in COARSE]
         with self.validation.showing("Sweeping", 1 + len(points) + len(FINE) * (not given)):
             self.validation.measure([unedited, *(p.trial for p in points)])
@@ -132,10 +149,10 @@ class SteerJob:
 
     def _test(
         self, chosen: Point, trials: dict[str, Trial]
-    ) -> tuple[dict[str, Condition], list[tuple[float, float]]]:
-        """Every condition, and each null direction's cost and effect."""
+    ) -> tuple[dict[str, Condition], list[tuple[float, float]], float]:
+        """Every condition; each null direction's cost and effect; and their ceiling."""
         texts = [text for i, text in enumerate(self.plan.neutral) if i % 5 >= 2]
-        neutral = Neutral(self.style, texts, [chosen.trial.edit])
+        neutral = Neutral(self.style, texts, [chosen.trial.edit], self.opening)
         prices = {k: neutral.priced(t.edit, t.lead) for k, t in trials.items() if k != "unedited"}
         nulls = self._nulls(chosen, neutral, prices["steered"][0].value)
         with self.test.showing("Testing", 9 if self.test.effect else 6 + len(nulls)):
@@ -146,7 +163,8 @@ class SteerJob:
             found = {k: self._condition(t, ours, prices.get(k)) for k, t in trials.items()}
         found["steered"] = replace(found["steered"], lead=None)
         found["null"], each = self._null_condition(nulls, ours)
-        return {name: found[name] for name in CONDITIONS}, each
+        ceiling = null_ceiling([np.asarray(t.effects) for t, _ in nulls], bool(self.test.effect))
+        return {name: found[name] for name in CONDITIONS}, each, ceiling
 
     def _nulls(self, chosen: Point, neutral: Neutral, cost: float) -> list[tuple[Trial, float]]:
         """Each at the cost of steering; at its size, if that cost is too near zero to match."""

@@ -26,6 +26,8 @@ class SourceOptions(Options):
         last, mean or max over an example's tokens. Default: mean; last for an answer.
     examples
         Most examples to read on each side. More are sampled, with a note.
+    context
+        Cut longer texts and pairs to this many tokens. Default: refuse those that do not fit.
     heads
         Steer this many attention heads (ITI), not the residual stream. Several numbers are tried.
     pair
@@ -42,6 +44,7 @@ class SourceOptions(Options):
     positive: str | None = None
     pooling: str | None = None
     examples: int = 500
+    context: int | None = None
     heads: Sequence[int] | None = None
     pair: tuple[str, str] | None = None
     probe: Path | None = None
@@ -52,6 +55,8 @@ class SourceOptions(Options):
         listed(self, "heads")
         one_of(self.pooling, "pooling", POOLINGS)
         count(self.examples, "examples", 10**6)
+        if self.context is not None:
+            count(self.context, "context", 2**20, 3)
         for heads in self.heads or ():
             count(heads, "heads", 10**5)
         if self.heads and self.data is None:

@@ -94,6 +94,8 @@ class Plan:
             plan.shown = [", ".join(dict.fromkeys(token.strip() for token in tokens[:5]))]
         if options.site and (plan.given or source.heads):
             raise UnmixError("This direction has its own site, so leave out --site.")
+        if source.pair and options.positions == "reply":
+            raise UnmixError("--pair adds to the prompt's first tokens, so leave out --positions.")
         plan._divide(columns.column)
         return plan
 
@@ -111,6 +113,9 @@ class Plan:
         if pool is not None or test is not None:
             if pool is None:
                 pool, test = test or [], None
+                self.notes.append(
+                    "With no --prompts, some of --test served for validation instead."
+                )
             if test is None:
                 size = min(len(pool) // 3, options.samples // 4)
                 pool, test = pool[:size], pool[size:]
@@ -194,7 +199,11 @@ class Plan:
             return levers.from_pair(model, self.source.pair, self.sites(model))
         assert self.examples
         pooling = self.source.pooling or ("last" if self.source.heads else None)
-        contrast = Contrast(style, self.examples, sites := self.sites(model), pooling)
+        contrast = Contrast(
+            style, self.examples, sites := self.sites(model), pooling, self.source.context
+        )
+        if contrast.cut:
+            self.notes.append(f"Cut {contrast.cut:,} example(s) to {self.source.context:,} tokens.")
         if self.source.heads:
             return contrast.head_levers(self.source.heads, self.seed)
         return [contrast.lever(site) for site in sites]
