@@ -50,18 +50,25 @@ def test_the_python_in_the_manual_runs(demo, page):
     subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=demo[0], check=True)
 
 
-def test_clamping_a_feature_of_the_demo_brings_up_its_topic(demo):
-    run = demo[0] / "runs/demo"
-    latent = (
-        unmix.features(run, "They spoke of war", contrast="They spoke of it").features[0].latent
-    )
-    options = {"edit": run, "latent": latent, "strength": 1, "samples": 8}
-    found = unmix.generate(MODEL, built_in("openings")[:8], **options).samples
-    before, after = (
-        sum(bool(re.search(r"(?i)\bwars?\b", getattr(one, side))) for one in found)
-        for side in ("unedited", "edited")
-    )
-    assert after >= before + 16
+def test_clamping_features_of_the_demo_brings_up_their_topics(demo, real_model):
+    topics = {
+        "tax": "tax|budget|deficit|income",
+        "schools": "school|educat|student|teacher|college",
+        "health": "health|medic|hospital|doctor",
+        "army": "army|militar|troop|soldier",
+        "energy": "energy|oil|fuel|solar",
+        "Congress": "congress|senat|legislat|lawmaker",
+    }
+    run, model, before, after = demo[0] / "runs/demo", real_model(MODEL), 0, 0
+    for word, stems in topics.items():
+        fired = unmix.features(
+            run, f"They spoke of the {word}", contrast="They spoke of the", model=model
+        )
+        options = {"edit": run, "latent": fired.features[0].latent, "samples": 2}
+        for sample in unmix.generate(model, built_in("openings")[:16], **options).samples:
+            before += bool(re.search(rf"(?i)\b({stems})", sample.unedited))
+            after += bool(re.search(rf"(?i)\b({stems})", sample.edited))
+    assert after >= before + 15
 
 
 def test_pythia_reaches_the_reference_quality(data, real_model, tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -79,15 +80,18 @@ class Encoded:
                     overlap = [(bisect_right(ends, a), bisect_left(starts, b)) for a, b in words]
                     found.ids.append(np.array(ids, np.int32))
                     found.items.append(np.array(overlap).reshape(-1, 2))
-        if problems := found.problems(model):
+        return found.checked(model, data.texts, data.name, can_cut=not data.words)
+
+    def checked(self, model: Model, texts: Sequence[Any], name: str, can_cut: bool) -> "Encoded":
+        if problems := self.problems(model):
             text, problem = next(iter(problems.items()))
             cutting = f", or cut them with --context {model.max_context} when probing or steering"
             raise UnmixError(
-                f"{data.name}: {model.id.short} cannot read {len(problems):,} of the texts. "
-                f"The first, {plain(data.texts[text])[:40]!r}, {problem}.\nChange or remove them"
-                f"{cutting if 'long' in problem and not data.words else ''}."
+                f"{name}: {model.id.short} cannot read {len(problems):,} of the texts. "
+                f"The first, {plain(texts[text])[:40]!r}, {problem}.\nChange or remove them"
+                f"{cutting if can_cut and 'long' in problem else ''}."
             )
-        return found
+        return self
 
     def problems(self, model: Model) -> dict[int, str]:
         """Why the model cannot read some of the texts."""

@@ -16,7 +16,6 @@ from unmix.core.edits import Add, AddInTurn, Clamp, Edit, Together
 from unmix.core.errors import UnmixError
 from unmix.core.hardware import require_memory
 from unmix.core.site import Site
-from unmix.inputs.labelled import Labelled
 from unmix.inputs.model import Model
 from unmix.inputs.pooling import Encoded, View, widths
 from unmix.probes.kinds import Linear, Settings
@@ -52,18 +51,13 @@ class Contrast:
         self.id = self.model.id
         if isinstance(examples, Classes):
             self.count, texts = len(examples.positives), examples.positives + examples.negatives
-            data = Labelled(texts, ["?"] * len(texts), name=examples.name)
-            encoded, usual = Encoded.of(self.model, data, context), "mean"
-        elif isinstance(examples[0], Question):
-            self.count, encoded, usual = len(examples), _answered(style, examples), "last"
         else:
-            texts = [pair[side] for side in range(2) for pair in examples]
-            data = Labelled(texts, ["?"] * len(texts), name="The pairs")
-            self.count, encoded, usual = (
-                len(examples),
-                Encoded.of(self.model, data, context),
-                "mean",
-            )
+            self.count, texts = len(examples), [one[side] for side in (-2, -1) for one in examples]
+        if isinstance(examples, list) and isinstance(examples[0], Question):
+            encoded, usual = _answered(style, examples), "last"
+        else:
+            encoded, usual = Encoded.of_texts(self.model, texts, context), "mean"
+            encoded.checked(self.model, texts, "The examples", can_cut=True)
         self.cut = int(encoded.cut.sum())
         views = [View(site, pooling or usual) for site in sites]
         size = 8 * len(encoded.ids) * sum(widths(self.model, views))
@@ -221,10 +215,7 @@ def _answered(style: Style, questions: Any) -> Encoded:
     encoded = Encoded(
         [np.array(ids, np.int32) for _, ids in both], items, np.zeros(len(both), bool)
     )
-    for text, problem in encoded.problems(style.model).items():
-        question = questions[text % len(questions)].question
-        raise UnmixError(f"The question {question[:40]!r} {problem}. Change or remove it.")
-    return encoded
+    return encoded.checked(style.model, [q[0] for q in questions] * 2, "The questions", False)
 
 
 def _turned(direction: Direction, towards: Tensor) -> Direction:
