@@ -115,7 +115,7 @@ def test_a_hook_that_never_fires_is_an_error(model):
 
 def test_sharing_layers_and_prompts_changes_no_score(model):
     first, second = (model.tokenize(text).ids[0].tolist() for text in TEXTS)
-    pairs = [(first, [5, 6, 7]), (second, [8]), (first, [9, 10]), (second, [])]
+    pairs = [(first, [5, 6, 7]), (second, [8]), (first, [9, 10]), (second, []), (first, [9, 11])]
     added = [Add(direction(site)) for site in ("resid_post.0", "heads.1", "resid_post.2")]
     added[1] = Add(Direction.along(torch.ones(model.width("heads.1")), "heads.1"))
     for positions in ("all", "reply"):

@@ -29,10 +29,13 @@ class Endings:
         self, model: Model, rows: list[int], pairs: Sequence[tuple[Ids, Ids]], remember: bool
     ) -> None:
         self.model, self.rows, self._entering = model, rows, dict[int, Tensor]()
-        prompts, endings = zip(*(pairs[row] for row in rows), strict=True)
+        # An ending's last token is never read, so those that differ only there share a row.
+        inputs = [(tuple(pairs[row][0]), tuple(pairs[row][1][:-1])) for row in rows]
+        numbers = {one: i for i, one in enumerate(dict.fromkeys(inputs))}
+        (prompts, read), endings = zip(*numbers, strict=True), [pairs[row][1] for row in rows]
         remember = remember and min(map(len, prompts)) > 1
         heads = [prompt[-1:] for prompt in prompts] if remember else prompts
-        whole = [[*head, *ending[:-1]] for head, ending in zip(heads, endings, strict=True)]
+        whole = [[*head, *more] for head, more in zip(heads, read, strict=True)]
         tokens = model.tokenize(model.tokenizer.padded(whole, "right"))
         self.tokens = replace(tokens, prompt=torch.tensor([[len(prompt)] for prompt in prompts]))
         if remember:
@@ -42,6 +45,8 @@ class Endings:
             self.tokens = replace(self.tokens, past=model.remember(before, which))
         first = tokens.ids.new_tensor([[len(head) - 1] for head in heads])
         self.scored = tokens.mask & (tokens.mask.cumsum(1) > first)
+        starts = np.cumsum([0, *(len(more) + 1 for more in read)])
+        self._places = [i for one in inputs for i in range(*starts[numbers[one] :][:2])]
         self.targets = tokens.ids.new_tensor([token for ending in endings for token in ending])
         self.owners = np.repeat(rows, [len(ending) for ending in endings])
 
@@ -56,7 +61,8 @@ class Endings:
         layer = self._first_block(edit)
         resume = (layer, self._entering[layer]) if layer in self._entering else None
         with self.model.edit(edit):
-            return self.model.logits(self.tokens, resume=resume, only=self.scored).log_softmax(1)
+            found = self.model.logits(self.tokens, resume=resume, only=self.scored).log_softmax(1)
+        return found if len(found) == len(self._places) else found[self._places]
 
     def losses(self, edit: Edit = NOTHING) -> np.ndarray:
         """Each token's cross-entropy."""
