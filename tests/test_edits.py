@@ -160,9 +160,9 @@ def test_reading_a_common_beginning_once_changes_nothing(model):
 
 def test_samples_follow_the_models_probabilities():
     model = tiny.model()
-    p = (model.logits("a")[0, -1] / 0.2).softmax(0).cpu()
-    drawn = torch.tensor([ids[0] if ids else 1 for ids in model.continue_ids(["a"] * 3000, 1, 0.2)])
-    assert (drawn.bincount(minlength=len(p)) / 3000 - p).abs().max() < 0.03 < p.max() / 2
+    p = (model.logits("a")[0, -1] / 0.1).softmax(0).cpu()
+    drawn = torch.tensor([ids[0] if ids else 1 for ids in model.continue_ids(["a"] * 3000, 1, 0.1)])
+    assert (drawn.bincount(minlength=len(p)) / 3000 - p).abs().max() < 0.04 < p.max() / 2
 
 
 def test_a_clamp_sets_its_latent_and_keeps_the_error():

@@ -121,10 +121,10 @@ def test_actadd_turns_one_prompts_activations_into_the_others(model):
 
 
 @pytest.mark.parametrize("start", [1e-3, 1, 1e3])
-def test_the_cost_is_the_rise_in_loss_and_a_strength_is_found_for_it(model, start):
-    texts = tiny.documents(4, words=20)
+def test_the_cost_is_the_rise_in_loss_and_a_strength_is_found_for_it(start):
+    model, texts = tiny.model(initializer_range=0.5), tiny.documents(4, words=20)
     edit = Add(unmix.mean_difference(model, texts[:2], texts[2:], "resid_post.0"))
-    texts = model.generate(texts, temperature=0.3, max_new_tokens=20)
+    texts = [[5, 6, i, 8, *model.continue_ids([5, 6, i, 8], 20, 1.0, i)[0]] for i in range(9, 15)]
     neutral = Neutral(Style(model, False), texts, [edit])
     strength, cost = neutral.strength_at(edit, 0.18, 0.2, start)
 
@@ -188,7 +188,8 @@ def test_steering_that_works_beats_no_edit_and_the_null_at_equal_cost(steered):
     (chosen,) = [s for s in steered.sweep if s.verdict == "chosen"]
     allowed = [s for s in steered.sweep if s.verdict in ("", "chosen")]
     assert chosen.cost <= 0.15 and chosen.effect.value == max(s.effect.value for s in allowed)
-    assert steered.sweep[-1].verdict == "over budget" and steered.edit.strength == chosen.strength
+    assert all((s.verdict == "over budget") == (s.cost > 0.15) for s in steered.sweep)
+    assert steered.edit.strength == chosen.strength
 
 
 def test_degenerate_text_does_not_win(model, tmp_path):
