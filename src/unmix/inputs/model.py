@@ -63,6 +63,11 @@ class Model:
         return model
 
     @classmethod
+    def of(cls, given: "str | Path | Model", device: str | torch.device | None) -> "Model":
+        """A model as it is, or loaded by its name."""
+        return given if isinstance(given, Model) else cls.load(given, device=device)
+
+    @classmethod
     def recorded(
         cls,
         was: ModelId,
@@ -92,6 +97,10 @@ class Model:
     @property
     def device(self) -> torch.device:
         return self.module.device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(weight.nbytes for weight in self.module.parameters())
 
     @property
     def causal(self) -> bool:

@@ -113,8 +113,8 @@ class Tokenizer:
         if documents and isinstance(documents[0], int | dict):  # one list of ids, or one chat
             documents = [documents]
         encoded = self.encode(documents, reply=for_generation)
-        rows = [[self.marker] * self.bos + ids + self._end for ids in encoded]
-        if not rows or not all(rows):
+        rows = [self.framed(ids) for ids in encoded]
+        if not rows or not all(map(len, rows)):
             raise UnmixError("There is no text to run the model on.")
         return self.padded(rows, "left" if for_generation else "right")
 
@@ -122,7 +122,7 @@ class Tokenizer:
         padded = pad_sequence([torch.as_tensor(row).long() for row in rows], True, -1, side)
         return self.wrap(padded.where(padded >= 0, self.marker), padded >= 0)
 
-    def framed(self, ids: np.ndarray) -> np.ndarray:
+    def framed(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         """A text's ids as the model reads them."""
         return np.concatenate([[self.marker] * self.bos, ids, self._end]).astype(np.int32)
 

@@ -80,9 +80,6 @@ class Probe:
         )
         return encoded.read(model, self.view(model), self.classifier).cpu()
 
-    def probabilities(self, model: Model, texts: Any) -> Tensor:
-        return self.logits(model, texts).softmax(1)
-
     def predict(self, model: Model, texts: Any) -> list[str]:
         return [self.classes[i] for i in self.logits(model, texts).argmax(1).tolist()]
 

@@ -39,7 +39,7 @@ def ablated(model: Model, directions: list[Direction]) -> Any:
     for direction in directions:  # refuses another model's, site's or width's
         with model.edit(Ablate(direction, everywhere=True)):
             model.width("resid_post.0")
-    size = sum(weight.nbytes for weight in model.module.parameters())
+    size = model.nbytes
     require_memory(1.5 * size, model.device, "A copy of the model", "Export with --device cpu.")
     module = copy.deepcopy(model.module)
     vectors = torch.cat([direction.write for direction in directions]).float().to(model.device)

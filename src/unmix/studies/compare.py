@@ -61,7 +61,7 @@ def compare(
         exam.check(model)
         exam.judge.check()
     if sweep.untrained:
-        size = sum(weight.nbytes for weight in model.module.parameters())
+        size = model.nbytes
         what = "The untrained model", "Pass --skip untrained."
         require_memory(size, model.device, *what)
         require_disk(size, home.path, *what)

@@ -52,7 +52,7 @@ def generate(
         raise UnmixError("Give a prompt, and an --edit to try on it.")
     found = _scaled(Together([_edit(one, latent, positive) for one in given]), strength)
     found = (_ablation(_directions(found)) if ablate else found).at(positions)
-    model = model if isinstance(model, Model) else Model.load(model, device=device)
+    model = Model.of(model, device)
     style, asked = Style.of(model, plain), [p for p in prompts for _ in range(samples)]
     jobs = [(one, style.prompt(p), i) for one in (NOTHING, found) for i, p in enumerate(asked)]
     texts = list(
@@ -82,10 +82,10 @@ def export(
         if not was:
             raise UnmixError("This edit does not say which model it is for. Pass --model.")
         model = Model.recorded(was, True, None, device)
-    model = model if isinstance(model, Model) else Model.load(model, device=device)
+    model = Model.of(model, device)
     try:
         if format == "ablated":
-            size = sum(weight.nbytes for weight in model.module.parameters())
+            size = model.nbytes
             require_disk(1.5 * size, path, "The model", "Give --out a place with more room.")
             pretrained.save(
                 formats.ablated(model, _directions(found)), model.tokenizer.wrapped, path

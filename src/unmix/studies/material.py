@@ -36,7 +36,7 @@ class FromText:
         self.heldout = Source(options.heldout, options.column) if options.heldout else None
         for source in filter(None, (self.text, self.heldout)):
             source.check()
-        self.model = model = model if isinstance(model, Model) else Model.load(model, device=device)
+        self.model = model = Model.of(model, device)
         self.context = int(options.context or min(128, model.max_context))
         if self.context > model.max_context:
             raise UnmixError(f"--context is at most {model.max_context:,} for {model.name}.")

@@ -86,7 +86,7 @@ def probe(
         others = [one.as_chats() for one in others]
     fresh = [unseen(one, sides.seen, split.classes, bool(split.data.words)) for one in others]
 
-    model = model if isinstance(model, Model) else Model.load(model, device=device)
+    model = Model.of(model, device)
     if model.edited:
         raise UnmixError("A probe records its model unedited. Leave the `model.edit` block first.")
     if dictionary is not None:

@@ -65,7 +65,7 @@ class ProbeJob:
         sizes = 4 * len(self.split.data.labels) * np.array(widths(self.model, self.views))
         fix = "Name fewer sites with --site, or probe a sample of the data."
         require_disk(sizes.sum(), folder, "Probing", fix)
-        weights = sum(w.nbytes for w in self.model.module.parameters()) * self.options.untrained
+        weights = self.model.nbytes * self.options.untrained
         require_memory(2.5 * sizes.max() + weights, self.model.device, "Probing", fix)
 
     def run(self, cache: Path) -> tuple[Probe, Probing]:

@@ -53,7 +53,7 @@ def steer(
             "Say how to measure the effect: --classifier, --words, --judge or --function, or give "
             "questions with two answers as --prompts."
         )
-    model = model if isinstance(model, Model) else Model.load(model, device=device)
+    model = Model.of(model, device)
     if model.edited or not model.causal:
         raise UnmixError("Steering needs a model that writes text, outside any `model.edit` block.")
     if plan.given:
