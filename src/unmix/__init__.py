@@ -7,10 +7,12 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that `unmix --help` answers without importing torch.
 _EXPORTS = {
+    "causal.erasure": ["leace"],
+    "causal.ioi": ["ioi"],
     "core.codes": ["Codes"],
     "core.dictionary": ["Dictionary"],
     "core.direction": ["Direction"],
-    "core.edits": ["Ablate", "Add", "Apply", "Clamp", "Edit", "Splice"],
+    "core.edits": ["Ablate", "Add", "Apply", "Clamp", "Edit", "Erase", "Patch", "Splice"],
     "core.errors": ["UnmixError"],
     "core.site": ["Site"],
     "core.stats": ["Estimate"],
@@ -23,6 +25,9 @@ _EXPORTS = {
     "steering.levers": ["mean_difference"],
     "studies.generate": ["export", "generate"],
     "studies.steer": ["steer"],
+    "studies.attribute": ["attribute"],
+    "studies.audit": ["audit"],
+    "studies.patch": ["patch"],
     "studies.compare": ["compare"],
     "studies.demo": ["demo"],
     "studies.evaluate": ["evaluate"],
@@ -44,6 +49,8 @@ _MODULES = {name: module for module, names in _EXPORTS.items() for name in names
 __all__ = list(_MODULES)
 
 if TYPE_CHECKING:
+    from unmix.causal.erasure import leace as leace
+    from unmix.causal.ioi import ioi as ioi
     from unmix.core.codes import Codes as Codes
     from unmix.core.dictionary import Dictionary as Dictionary
     from unmix.core.direction import Direction as Direction
@@ -52,6 +59,8 @@ if TYPE_CHECKING:
     from unmix.core.edits import Apply as Apply
     from unmix.core.edits import Clamp as Clamp
     from unmix.core.edits import Edit as Edit
+    from unmix.core.edits import Erase as Erase
+    from unmix.core.edits import Patch as Patch
     from unmix.core.edits import Splice as Splice
     from unmix.core.errors import UnmixError as UnmixError
     from unmix.core.site import Site as Site
@@ -64,6 +73,8 @@ if TYPE_CHECKING:
     from unmix.probes.monitor import Monitor as Monitor
     from unmix.probes.probe import Probe as Probe
     from unmix.steering.levers import mean_difference as mean_difference
+    from unmix.studies.attribute import attribute as attribute
+    from unmix.studies.audit import audit as audit
     from unmix.studies.compare import compare as compare
     from unmix.studies.demo import demo as demo
     from unmix.studies.evaluate import evaluate as evaluate
@@ -73,6 +84,7 @@ if TYPE_CHECKING:
     from unmix.studies.generate import export as export
     from unmix.studies.generate import generate as generate
     from unmix.studies.monitor import monitor as monitor
+    from unmix.studies.patch import patch as patch
     from unmix.studies.probe import probe as probe
     from unmix.studies.report import report as report
     from unmix.studies.run import run as run

@@ -39,7 +39,7 @@ def probe(
     as_json: Json = False,
 ) -> None:
     """Find where a label can be read from a model, beside baselines and a control task."""
-    options = vars(columns) | vars(probing) | {"dictionary": dictionary}
+    options: dict[str, Any] = vars(columns) | vars(probing) | {"dictionary": dictionary}
     options |= {"test": test, "validation": validation, "heldout": heldout}
     show(unmix.probe(model, data, out=out, seed=seed, device=device, **options), as_json)
 

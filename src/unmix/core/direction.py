@@ -6,7 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from unmix.core import store
+from unmix.core.errors import UnmixError
 from unmix.core.site import Site
+
+FILE = "direction.safetensors"
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,16 @@ class Direction:
         write = vector.reshape(1, -1)
         read = write / write.square().sum()
         return cls(Site.parse(site), read, write, torch.zeros_like(write[:, 0]), "a vector")
+
+    def save(self, path: str | Path) -> None:
+        """Write a .safetensors file, or direction.safetensors inside a folder."""
+        store.save_object(store.tensor_file(path, FILE), self, [Direction, ModelId, Site])
+
+    @staticmethod
+    def load(path: str | Path) -> "Direction":
+        if not (file := store.tensor_file(path, FILE)).exists():
+            raise UnmixError(f"There is no direction at {path}.")
+        return store.load_object(file, [Direction, ModelId, Site])
 
     def __call__(self, h: Tensor) -> Tensor:
         """The coordinates of activations [..., n], as [..., rank]."""

@@ -166,6 +166,52 @@ class Ablate(_Along):
 
 
 @dataclass(frozen=True, eq=False)
+class Erase(_Along):
+    """Set the direction's coordinates to zero, by moving along what it writes. BOS passes
+    through."""
+
+    def __call__(self, h: Tensor, at: Places) -> Tensor:
+        vectors = self._vectors(h)
+        return h - self.direction(h) @ vectors * at.content[..., None]
+
+
+@dataclass(frozen=True, eq=False)
+class Patch(Edit):
+    """Take the prompt's activations from `source` [text, position, n], with their ends lined up.
+
+    So sources of several lengths must be padded on the left.
+    With orthonormal rows V as the `basis`, only that subspace is taken: h + (source − h)VᵀV.
+    A `mask` that broadcasts to the source limits it further.
+    """
+
+    site: str | Site
+    source: Tensor = field(repr=False)
+    basis: Tensor | None = field(default=None, repr=False)
+    mask: Tensor | None = field(default=None, repr=False)
+
+    @property
+    def where(self) -> str | Site:
+        return self.site
+
+    def __call__(self, h: Tensor, at: Places) -> Tensor:
+        source = self.source.to(h)
+        if source.ndim != 3 or source.shape[2] != h.shape[2] or len(source) not in (1, len(h)):
+            raise UnmixError(
+                f"Cannot patch {list(h.shape)} at {self.site} from {list(source.shape)}."
+            )
+        columns = at.positions - at.prompt + source.shape[1]
+        inside = (at.positions >= 0) & (columns >= 0) & (columns < source.shape[1])
+        texts = torch.arange(len(h), device=h.device)[:, None]
+        index = texts % len(source), columns.clamp(0, source.shape[1] - 1)
+        change = (source[index] - h) * inside[..., None]
+        if self.mask is not None:
+            change = change * self.mask.to(h.device).expand(*source.shape[:2], -1)[index]
+        if self.basis is not None:
+            change = change @ self.basis.to(h).T @ self.basis.to(h)
+        return h + change
+
+
+@dataclass(frozen=True, eq=False)
 class _Through(Edit):
     """An edit that encodes with a dictionary: for a transcoder, the `source` at its input."""
 
@@ -208,23 +254,28 @@ class Splice(_Through):
 class Clamp(_Through):
     """Set a latent z to c = strength · maximum, and keep the error: h + (c − z) · its decoder row.
 
-    BOS and outliers pass through.
+    Each of a list of latents is read before any is set. BOS and outliers pass through.
     """
 
-    latent: int
+    latent: int | list[int]
     strength: float | Tensor = 1.0
     maximum: float = 1.0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.latent < (width := self.dictionary.width):
-            raise UnmixError(f"There is no latent {self.latent}: they run from 0 to {width - 1}.")
+        for latent in self.latents:
+            if not 0 <= latent < (width := self.dictionary.width):
+                raise UnmixError(f"There is no latent {latent}: they run from 0 to {width - 1}.")
+
+    @property
+    def latents(self) -> list[int]:
+        return self.latent if isinstance(self.latent, list) else [self.latent]
 
     def __call__(self, h: Tensor, at: Places) -> Tensor:
         x = h if self.source is None else self.source
-        z = self.dictionary.encode(x).latent(self.latent).to(h)[..., None]
-        change = (_per_text(self.strength, h) * self.maximum - z) * self.dictionary.decoder[
-            self.latent
-        ].to(h)
+        codes = self.dictionary.encode(x)
+        z = torch.stack([codes.latent(latent) for latent in self.latents], -1).to(h)
+        rows = self.dictionary.decoder[self.latents].to(h)
+        change = (_per_text(self.strength, h) * self.maximum - z) @ rows
         return h + change * (at.content & self.dictionary.origin.usual(x, h))[..., None]
 
 
@@ -321,5 +372,5 @@ def _per_text(strength: float | Tensor, h: Tensor) -> float | Tensor:
 
 
 # Their names and fields are part of the file format.
-_SAVED: list[Any] = [Add, AddInTurn, Ablate, Splice, Clamp, Together, At]
+_SAVED: list[Any] = [Add, AddInTurn, Ablate, Erase, Patch, Splice, Clamp, Together, At]
 _SAVED += [Direction, Dictionary, Origin, ModelId, Site]

@@ -128,6 +128,11 @@ class Model:
         dtype = str(self.module.dtype).removeprefix("torch.")
         return ModelId(self.name, self.revision, dtype, digest.hexdigest()[:16])
 
+    @property
+    def identity(self) -> tuple[str, str, bool]:
+        """What a study's result depends on."""
+        return (own := self.id).fingerprint, own.dtype, self.tokenizer.bos
+
     def site(self, site: str | Site) -> Site:
         """Check a site, and give it its usual name: "transformer.h.3" is "resid_post.3"."""
         return self.sites.find(site)[0]
@@ -187,6 +192,8 @@ class Model:
         """
         if isinstance(sites, str | Site):
             return self.capture(texts, [sites], grad=grad, fast=fast)[0]
+        if not sites:
+            return []
         tokens, found = self.tokenize(texts), dict[int, Tensor]()
 
         def keep(i: int, h: Tensor) -> Tensor:

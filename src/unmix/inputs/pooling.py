@@ -108,6 +108,11 @@ class Encoded:
         kept = np.flatnonzero(texts)
         return Encoded([self.ids[i] for i in kept], [self.items[i] for i in kept], self.cut[kept])
 
+    def by_token(self, model: Model) -> "Encoded":
+        """The same texts, with each token of content as an item."""
+        content = (np.flatnonzero(~np.isin(ids, model.tokenizer.framing)) for ids in self.ids)
+        return Encoded(self.ids, [np.stack([at, at + 1], 1) for at in content], self.cut)
+
     @property
     def shared(self) -> int:
         """How many words start inside the last token of the word before."""

@@ -41,7 +41,7 @@ def control_task(
     elif data.keys:
         key, keys = "each key", data.keys
     else:
-        key, keys = "each last word", [_last_word(text) for text in data.items]
+        key, keys = "each last word", [last_word(text) for text in data.items]
     distinct, numbers = np.unique(np.array(keys, object), return_inverse=True)
     drawn = np.random.default_rng([seed, 1]).choice(split.y[TRAIN], len(distinct))
     train, test = numbers[split.items[TRAIN]], numbers[split.items[TEST]]
@@ -56,5 +56,5 @@ def control_task(
     return control, None if reason else [drawn[numbers[items]] for items in split.items]
 
 
-def _last_word(text: str) -> str:
+def last_word(text: str) -> str:
     return "".join(re.findall(r"\w+", text[-200:].casefold())[-1:])

@@ -67,6 +67,17 @@ class Linear(_Standardised):
             yield Classifier(*self.folded(*found))
 
 
+class Along(Kind):
+    """A linear probe that sees only the coordinates `x @ read.T`."""
+
+    def __init__(self, x: Tensor, settings: Settings, read: Tensor) -> None:
+        self.read = read.to(x)
+        self.inner = Linear(x @ self.read.T, settings)
+
+    def fit(self, y: Tensor, strengths: Sequence[float]) -> Iterator[Classifier]:
+        return (replace(one, weight=one.weight @ self.read) for one in self.inner.fit(y, strengths))
+
+
 class MLP(_Standardised):
     """One hidden ReLU layer. Adam runs a fixed schedule, so a control gets what the task gets."""
 

@@ -70,6 +70,11 @@ class Steering(Result):
         return Edit.load(self.report.parent)
 
     @property
+    def beats_null(self) -> bool:
+        lead, effect = self.conditions["null"].lead, self.conditions["steered"].effect
+        return bool(lead and lead.low > 0 and effect.value > self.null_ceiling)
+
+    @property
     def title(self) -> str:
         where = {"all": "every position", "reply": "the reply", "prompt": "the prompt"}
         return f"Strength {self.strength:.3g} at {self.site}, on {where[self.positions]}"
@@ -138,7 +143,7 @@ class Steering(Result):
         said += f", at a cost of {cost.value:.2f} nats." if (cost := found["steered"].cost) else "."
         if leads["unedited"].low <= 0:
             said += " That is no clear gain."
-        elif leads["null"].low <= 0 or after <= self.null_ceiling:
+        elif not self.beats_null:
             said += (
                 f" That is not clearly more than {self.null} directions do at the same cost: "
                 f"one in twenty may reach {self.null_ceiling:.2f}."

@@ -170,7 +170,7 @@ def along(direction: Direction, start: float = 1.0) -> Lever:
 
 
 def clamping(clamp: Clamp) -> Lever:
-    direction = clamp.dictionary[clamp.latent]
+    direction = clamp.dictionary[clamp.latents[0]]
 
     def twin(chance: np.random.Generator) -> Edit:
         return Add(_random(direction, chance), clamp.maximum)

@@ -27,6 +27,10 @@ class Question(NamedTuple):
     negative: str
 
 
+class Cloze(Question):
+    """A text that its answer continues, with nothing put between them."""
+
+
 class Pair(NamedTuple):
     positive: str
     negative: str
@@ -118,7 +122,7 @@ class _Other(UnmixError):
 
 
 def _checked(rows: Sequence[Any]) -> Any:
-    size = len(rows[0])
+    size, kind = len(rows[0]), Cloze if isinstance(rows[0], Cloze) else Question
     for number, row in enumerate(rows := [tuple(map(as_document, row)) for row in rows], 1):
         whole = len(row) == size and all(cell and isinstance(cell, str) for cell in row)
         if size not in (2, 3) or not whole or row[-1] == row[-2]:
@@ -126,7 +130,7 @@ def _checked(rows: Sequence[Any]) -> Any:
                 f"Row {number:,} is {row!r:.80}\nEach needs a positive text and a different "
                 "negative one, after its question if the rows have questions."
             )
-    return [(Pair if size == 2 else Question)(*row) for row in rows]
+    return [(Pair if size == 2 else kind)(*row) for row in rows]
 
 
 @dataclass(frozen=True)
@@ -144,7 +148,7 @@ class Style:
         """Its ids, with BOS. `lead` goes before the text, or before a chat's last message."""
         lead = lead and f"{lead}\n\n"
         if isinstance(prompt, Question):
-            prompt = prompt.question + "\nAnswer:" * (not self.chat)
+            prompt = prompt.question + "\nAnswer:" * (not (self.chat or isinstance(prompt, Cloze)))
         if isinstance(prompt, str):
             prompt = as_chat(lead + prompt) if self.chat else lead + prompt
         elif lead:

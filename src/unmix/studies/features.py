@@ -97,9 +97,7 @@ def features(
                     strength=float(values.max()) / most if most else None,
                     example=example,
                     fires_on=survey.fires_on(latent)[:3] if survey else [],
-                    link=f"{run.report.resolve().as_uri()}#{latent}"
-                    if survey and run.report.exists()
-                    else None,
+                    link=run.link(latent),
                 )
             )
     notes = [note for *_, some in read for note in some]

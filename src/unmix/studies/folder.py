@@ -29,9 +29,9 @@ from unmix.studies.budget import Budget
 from unmix.surveys.survey import FILE as SURVEY
 
 MEMBERS = "dictionaries"
-STUDIES = ("train", "probe", "steer")
+STUDIES = ("train", "probe", "steer", "patch", "attribute", "audit", "toy", "shapes")
 MAX_FIRINGS = 2**24  # on held-out text, all in memory at once
-_DIGESTS = ("model", "text", "heldout", "data", "validation", "dictionary")
+_DIGESTS = ("model", "text", "heldout", "data", "validation", "dictionary", "direction")
 
 Device = str | torch.device | None
 
@@ -60,7 +60,7 @@ class RunFolder:
         self.labels, self.replies = path / "labels", self.home.path / "replies"
         self.self_explanations = path / "self-explanations.json"
         self.probing, self.monitoring = path / "probing.json", path / "monitoring.json"
-        self.steering = path / "steering.json"
+        self.steering, self.result = path / "steering.json", path / "result.json"
         self.sides, self.report = path / "sides.json", path / "report.html"
 
     def member(self, name: str) -> "RunFolder":
@@ -77,7 +77,7 @@ class RunFolder:
     def require(self, file: Path, command: str) -> None:
         if not self.record.exists():
             raise UnmixError(f"{self.path} is not a run folder. `unmix run` makes one.")
-        if self.probing.exists() or self.steering.exists():
+        if self.probing.exists() or self.steering.exists() or self.result.exists():
             raise UnmixError(f"{self.path} holds no dictionary. `unmix run` makes one.")
         if (self.path / MEMBERS).exists() and "recipe" not in self.settings("train"):
             raise UnmixError(f"{self.path} holds many runs. Name one in {self.path / MEMBERS}.")
@@ -149,6 +149,11 @@ class RunFolder:
         self.claim_study("train", settings, has_work=(has_work := any(map(Path.exists, kept))))
         if not has_work and self.home is self:  # an abandoned start, perhaps with other settings
             shutil.rmtree(self.cache, ignore_errors=True)
+
+    def link(self, latent: int) -> str | None:
+        """The address of a latent's page, if there is one."""
+        ready = self.surveys[0].exists() and self.report.exists()
+        return f"{self.report.resolve().as_uri()}#{latent}" if ready else None
 
     def budget(self) -> Budget:
         shared, n = self.home.settings("train"), Dictionary.load(self.path, "cpu").encoder.shape[1]

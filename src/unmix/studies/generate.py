@@ -8,24 +8,22 @@ from typing import Any
 import torch
 
 from unmix.core.direction import Direction
-from unmix.core.edits import Ablate, Add, At, Clamp, Edit, Together
+from unmix.core.edits import Ablate, At, Clamp, Edit, Together
 from unmix.core.errors import UnmixError
 from unmix.core.hardware import require_disk
 from unmix.core.options import count, one_of
 from unmix.inputs import endings, pretrained
 from unmix.inputs.endings import NOTHING
 from unmix.inputs.model import Model
-from unmix.probes.probe import Probe, as_list
+from unmix.probes.probe import as_list
 from unmix.reports.steering import Exported, Generated, Sample
 from unmix.steering import export as formats
 from unmix.steering.material import Style
 from unmix.steering.trials import shown
-from unmix.studies.folder import Device, RunFolder
+from unmix.studies.folder import Device
 from unmix.studies.options import MAX_SEED, SamplingOptions
+from unmix.studies.saved import Saved, directions_of, load_edit, unlimited
 from unmix.studies.steer_options import finite
-from unmix.studies.steer_plan import clamp
-
-Saved = str | Path | Edit | Direction
 
 
 def generate(
@@ -50,8 +48,8 @@ def generate(
     given = [edit] if isinstance(edit, Saved) else list(edit)
     if not prompts or not given:
         raise UnmixError("Give a prompt, and an --edit to try on it.")
-    found = _scaled(Together([_edit(one, latent, positive) for one in given]), strength)
-    found = (_ablation(_directions(found)) if ablate else found).at(positions)
+    found = _scaled(Together([load_edit(one, latent, positive) for one in given]), strength)
+    found = (_ablation(directions_of(found)) if ablate else found).at(positions)
     model = Model.of(model, device)
     style, asked = Style.of(model, plain), [p for p in prompts for _ in range(samples)]
     jobs = [(one, style.prompt(p), i) for one in (NOTHING, found) for i, p in enumerate(asked)]
@@ -76,8 +74,8 @@ def export(
     one_of(format, "format", ("ablated", "gguf"))
     if (path := Path(out).expanduser()).exists():
         raise UnmixError(f"{path} exists already. Give --out a new name.")
-    found = _scaled(_edit(edit, latent, positive), strength)
-    was, notes = next(filter(None, (part.model for part in _parts(found))), None), []
+    found = _scaled(load_edit(edit, latent, positive), strength)
+    was, notes = next(filter(None, (part.model for part in unlimited(found))), None), []
     if model is None:
         if not was:
             raise UnmixError("This edit does not say which model it is for. Pass --model.")
@@ -88,11 +86,11 @@ def export(
             size = model.nbytes
             require_disk(1.5 * size, path, "The model", "Give --out a place with more room.")
             pretrained.save(
-                formats.ablated(model, _directions(found)), model.tokenizer.wrapped, path
+                formats.ablated(model, directions_of(found)), model.tokenizer.wrapped, path
             )
             notes.append("Load it with transformers as any other model. Its embeddings are untied.")
         else:
-            added = [_added(part) for part in _parts(found)]
+            added = unlimited(found)
             formats.write_gguf(model, formats.control_vectors(model, added), path)
             notes.append("Pass it to llama.cpp's --control-vector; the strength is folded in.")
             if any(isinstance(part, At | Clamp) for part in found.parts(list)):
@@ -102,35 +100,9 @@ def export(
     return Exported(path.resolve(), format, notes)
 
 
-def _edit(given: Saved, latent: int | None, positive: str | None) -> Edit:
-    """A saved edit; a probe's direction, to add; or a run's latent, to clamp at its maximum."""
-    if isinstance(given, Edit | Direction):
-        return given if isinstance(given, Edit) else Add(given)
-    if (folder := RunFolder(given)).probing.exists():
-        return Add(Probe.load(given).direction(positive))
-    if folder.training.exists():
-        if latent is None:
-            raise UnmixError(f"{given} holds a dictionary. Name one of its latents with --latent.")
-        return clamp(given, latent)[0]
-    return Edit.load(given)
-
-
 def _scaled(edit: Edit, strength: float) -> Edit:
     finite(strength)
     return edit if strength == 1 else edit.scaled(strength)
-
-
-def _parts(edit: Edit) -> list[Edit]:
-    """Without their limits to positions."""
-    if isinstance(edit, Together):
-        return [part for one in edit.edits for part in _parts(one)]
-    return _parts(edit.edit) if isinstance(edit, At) else [edit]
-
-
-def _added(edit: Edit) -> Edit:
-    if isinstance(edit, Clamp):
-        return Add(edit.dictionary[edit.latent], edit.strength * edit.maximum)
-    return edit
 
 
 def _ablation(directions: list[Direction]) -> Edit:
@@ -141,10 +113,3 @@ def _ablation(directions: list[Direction]) -> Edit:
         others = [spaces[space].write] if space in spaces else []
         spaces[space] = replace(one, write=torch.cat([*others, one.write.cpu()]))
     return Together([Ablate(one, everywhere=space[0] is True) for space, one in spaces.items()])
-
-
-def _directions(edit: Edit) -> list[Direction]:
-    parts = [_added(part) for part in _parts(edit)]
-    if lacking := [part for part in parts if not isinstance(part, Add | Ablate)]:
-        raise UnmixError(f"{type(lacking[0]).__name__} has no one direction to ablate.")
-    return [part.direction for part in parts if isinstance(part, Add | Ablate)]

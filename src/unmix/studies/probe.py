@@ -10,7 +10,9 @@ import numpy as np
 
 from unmix.core import store
 from unmix.core.dictionary import Dictionary
+from unmix.core.direction import Direction
 from unmix.core.display import note
+from unmix.core.edits import Add
 from unmix.core.errors import UnmixError
 from unmix.core.options import count
 from unmix.inputs.label_files import Columns, Data, read_all
@@ -21,6 +23,7 @@ from unmix.inputs.tokenizer import is_chat
 from unmix.probes.probe import Probe
 from unmix.probes.split import TEST, Split
 from unmix.reports.probing import Probing
+from unmix.studies import saved
 from unmix.studies.folder import Device, RunFolder
 from unmix.studies.options import MAX_SEED
 from unmix.studies.probe_job import ProbeJob
@@ -60,6 +63,7 @@ def probe(
     validation: Files | None = None,
     heldout: Files | None = None,
     dictionary: str | Path | Dictionary | None = None,
+    direction: Direction | None = None,
     out: str | Path | None = None,
     seed: int = 0,
     device: Device = None,
@@ -68,11 +72,16 @@ def probe(
     """Fit probes at every layer, choose one on validation data, and test it beside its controls.
 
     Data is a file or a `Labelled`, or a list of them. `options` are the flags of `unmix probe`.
+    With a `direction`, the probe reads only along that, at its site.
     The same call again gives the saved result, and tries the probe on any new `test` files.
     """
     names, wanted = ColumnOptions.take(options), ProbeOptions(**options)
     seed, columns = count(seed, "seed", MAX_SEED, 0), Columns(**vars(names), control=wanted.control)
     _check_sparse(wanted, dictionary is not None)
+    if direction:
+        if wanted.kind or wanted.site or wanted.untrained or dictionary is not None:
+            raise UnmixError("A direction takes a linear probe at its own site, and no other.")
+        wanted = replace(wanted, site=[str(Add(direction).where)])
     if out:
         RunFolder(out).check_writable()
     parts = [read_all(given, columns) for given in (data, validation, heldout)]
@@ -91,16 +100,18 @@ def probe(
         raise UnmixError("A probe records its model unedited. Leave the `model.edit` block first.")
     if dictionary is not None:
         dictionary = _dictionary(dictionary, model)
-    job = ProbeJob(model, split, wanted, dictionary, seed)
+    job = ProbeJob(model, split, wanted, dictionary, seed, direction)
     for one in others:
         if cut := Encoded.of(model, one, wanted.context).cut.sum():
             note(f"{one.name}: cutting {cut:,} text(s) to their first {wanted.context:,} tokens.")
     settings = vars(wanted) | {
-        "model": (model.id.fingerprint, model.id.dtype, model.tokenizer.bos),
+        "model": model.identity,
         "site": [str(view.site) for view in job.views] if wanted.site else None,
         "dictionary": dictionary.digest if dictionary else None,
         "seed": seed,
     }
+    if direction:
+        settings["direction"] = saved.identity(direction, model)
     for key, part in zip(("data", "validation", "heldout"), parts, strict=True):
         settings[key] = [one.digest for one in part]
     name = store.file_name("probe-" + parts[0][0].name.split(".")[0], settings)

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from unmix.core.dictionary import Dictionary
+from unmix.core.direction import Direction
 from unmix.core.display import track
 from unmix.core.hardware import require_disk, require_memory
 from unmix.core.stats import Estimate, Ratio, auroc
@@ -20,7 +21,7 @@ from unmix.inputs.pooling import Encoded, Spool, View, widths
 from unmix.inputs.tokenizer import is_chat
 from unmix.probes.classifier import Classifier, log_odds
 from unmix.probes.control import control_task
-from unmix.probes.kinds import KINDS, Settings
+from unmix.probes.kinds import KINDS, Along, Settings
 from unmix.probes.ngrams import NGrams
 from unmix.probes.probe import Fitted, Probe
 from unmix.probes.search import Fit, Search
@@ -48,7 +49,9 @@ class ProbeJob:
         options: ProbeOptions,
         dictionary: Dictionary | None,
         seed: int,
+        direction: Direction | None = None,
     ) -> None:
+        self.direction = direction
         self.model, self.split, self.options, self.seed = model, split, options, seed
         self.kinds = options.kind or ["sparse" if dictionary else "linear"]
         pooling = options.pooling or ("last" if model.causal else "mean")
@@ -145,8 +148,10 @@ class ProbeJob:
             by_strength += [Found(kind, best, fit) for fit in path]
         return by_site, by_strength
 
-    def _search(self, kind: str, x: Sequence[Tensor]) -> Search:
+    def _search(self, kind: str, x: Sequence[Tensor], free: bool = False) -> Search:
         settings = Settings(len(self.split.classes), self.options.hidden, self.seed)
+        if self.direction and not free:
+            return Search(Along(x[0], settings, self.direction.read), x)
         return Search(KINDS[kind](x[0], settings), x)
 
     def _strengths(self, kind: str) -> Sequence[float]:
@@ -175,7 +180,7 @@ class ProbeJob:
             x = self.encoded.read(self.model, view, lambda x: x)
             sides = [x[items] for items in self.split.items]
             del x
-            fit = self._search(kind, sides).best(self.split.y, self._strengths(kind))
+            fit = self._search(kind, sides, free=True).best(self.split.y, self._strengths(kind))
             self._on_embeddings = fit.classifier
         encoded = Encoded.of(self.model, data, self.options.context)
         return encoded.read(self.model, view, self._on_embeddings).argmax(1).cpu().numpy()

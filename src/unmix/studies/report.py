@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
+from urllib.parse import quote
 
 from unmix.core import store
 from unmix.core.display import progress, track
@@ -17,9 +19,13 @@ from unmix.reports.monitoring import Monitoring
 from unmix.reports.page import render
 from unmix.reports.probing import Probing
 from unmix.reports.results import Training
+from unmix.reports.sheet import Sheet
 from unmix.reports.steering import Steering
 from unmix.studies.folder import RunFolder
 from unmix.surveys.survey import Survey
+
+# The module of each kind of result.json. The names are part of the file format.
+SHEETS = {"Patching": "patching", "Attributed": "patching", "Audit": "audit"}
 
 
 def report(folder: str | Path, *, out: str | Path | None = None) -> Path:
@@ -34,6 +40,8 @@ def report(folder: str | Path, *, out: str | Path | None = None) -> Path:
         return report_probe(run, path)
     if run.steering.exists():
         return report_steering(run, path)
+    if run.result.exists():
+        return report_sheet(run, path)
     run.require(run.training, "train")
     with run.writing(), progress("Writing the report", None):
         surveys = [Survey.load(file) for file in run.surveys] if run.surveys[0].exists() else []
@@ -54,6 +62,24 @@ def report_steering(run: RunFolder, path: Path) -> Path:
     with run.writing():
         _write(path, steer_page.render(store.load_json(run.steering, Steering)))
     return path.resolve()
+
+
+def load_sheet(run: RunFolder) -> Sheet:
+    if (kind := store.load_json(run.result, dict).get("kind")) not in SHEETS:
+        raise UnmixError(f"{run.result} is from a newer unmix. Upgrade unmix to open it.")
+    return store.load_json(
+        run.result, getattr(import_module(f"unmix.reports.{SHEETS[kind]}"), kind)
+    )
+
+
+def report_sheet(run: RunFolder, path: Path) -> Path:
+    with run.writing():
+        _write(path, load_sheet(run).page(run.path, quote(_way(path, run).as_posix())))
+    return path.resolve()
+
+
+def _way(page: Path, run: RunFolder) -> Path:
+    return Path(os.path.relpath(run.path.resolve(), page.resolve().parent))
 
 
 def trained_points(home: RunFolder, design: Design) -> dict[Point, RunFolder]:
@@ -79,8 +105,7 @@ def report_comparison(home: RunFolder, path: Path) -> Comparison:
         result = Comparison.of(design, measured, path.resolve())
         for name, rows in result.spreadsheets().items():
             _write(home.path / "tables" / f"{name}.csv", [comparison_page.as_csv(rows)])
-        base = Path(os.path.relpath(home.path.resolve(), path.resolve().parent))
-        _write(path, comparison_page.render(result, base, home.path / "figures"))
+        _write(path, comparison_page.render(result, _way(path, home), home.path / "figures"))
     return result
 
 

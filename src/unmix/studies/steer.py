@@ -65,12 +65,14 @@ def steer(
     leads = plan.leads(style, measuring.concept)
 
     given = (
-        plan.given.dictionary[plan.given.latent] if isinstance(plan.given, Clamp) else plan.given
+        plan.given.dictionary[plan.given.latents[0]]
+        if isinstance(plan.given, Clamp)
+        else plan.given
     )
     texts = plan.examples, source.pair, given and given.write.tolist(), plan.prompts, plan.neutral
     settings = vars(wanted) | vars(measuring) | vars(sampling)
     settings = {k: v for k, v in settings.items() if k not in ("prompts", "test", "neutral")} | {
-        "model": (model.id.fingerprint, model.id.dtype, model.tokenizer.bos),
+        "model": model.identity,
         "data": store.file_name("", (texts, source.pooling, source.heads, source.context)),
         "site": [str(site) for site in ([given.site] if given else plan.sites(model))],
         "function": measuring.function and time.time_ns(),  # what it does may have changed

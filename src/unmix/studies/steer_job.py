@@ -24,6 +24,10 @@ MATCH, MATCHABLE = 0.12, 0.01  # how near a null's cost must come; the least cos
 SAMPLES_SHOWN = 12
 
 
+class NoSetting(UnmixError):
+    pass
+
+
 @dataclass(eq=False)
 class Point:
     lever: Lever
@@ -133,7 +137,7 @@ class SteerJob:
             if point.verdict == "chosen":
                 return point
         least = min(points, key=lambda point: point.cost)
-        raise UnmixError(
+        raise NoSetting(
             f"No setting is both affordable and fluent. The mildest, strength {least.strength:.3g} "
             f"at {least.lever.name}, costs {least.cost:.2f} nats: {least.verdict}.\n"
             "Give a lower --strength, or loosen --budget, --max-perplexity or --max-repetition."

@@ -1,0 +1,1 @@
+"""Whether a model uses what it holds: patching, erasure and attribution."""
