@@ -22,7 +22,7 @@ test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/pytest
 
 bench: .venv-peers/.steering
-	missed=0; for script in step runs steering; do \
+	missed=0; for script in step runs steering patching phases; do \
 	  .venv-peers/bin/python benchmarks/$$script.py || missed=1; \
 	done; exit $$missed
 

@@ -28,6 +28,8 @@ _EXPORTS = {
     "studies.attribute": ["attribute"],
     "studies.audit": ["audit"],
     "studies.patch": ["patch"],
+    "studies.shapes": ["shapes"],
+    "studies.toy": ["toy"],
     "studies.compare": ["compare"],
     "studies.demo": ["demo"],
     "studies.evaluate": ["evaluate"],
@@ -90,8 +92,10 @@ if TYPE_CHECKING:
     from unmix.studies.run import run as run
     from unmix.studies.scan import scan as scan
     from unmix.studies.scan import watch as watch
+    from unmix.studies.shapes import shapes as shapes
     from unmix.studies.steer import steer as steer
     from unmix.studies.survey import survey as survey
+    from unmix.studies.toy import toy as toy
     from unmix.studies.train import train as train
     from unmix.studies.train import train_many as train_many
     from unmix.studies.write_pairs import write_pairs as write_pairs

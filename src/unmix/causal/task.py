@@ -101,6 +101,11 @@ class Decision(NamedTuple):
         for i, tokens in enumerate(zip(*found, strict=False)):
             if len(set(tokens)) == len(tokens):
                 return cls(found[0][:i], list(tokens), max(map(len, found)) > 1)
+            if len(set(tokens)) > 1:
+                alike = [a for a, t in zip(answers, tokens, strict=True) if tokens.count(t) > 1]
+                raise UnmixError(
+                    f"No one token tells the answers {alike[:4]} from each other and the rest."
+                )
         raise UnmixError(
             f"No token tells the answers {' and '.join(map(repr, answers))} apart, as one begins "
             "with the other.\nEnd both with a full stop, or choose others."

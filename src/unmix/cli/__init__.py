@@ -4,7 +4,7 @@ import sys
 
 import cyclopts
 
-from unmix.cli import causal, dictionaries, probes, steering  # noqa: F401 - each adds its commands
+from unmix.cli import causal, dictionaries, geometry, probes, steering  # noqa: F401 - each adds its commands
 from unmix.cli.app import app
 from unmix.core.errors import UnmixError, printable
 

@@ -33,8 +33,15 @@ class Sites:
         self._paths = dict(module.named_modules())
         self._base_paths = dict(module.base_model.named_modules())
         self._depth = getattr(module.config.get_text_config(), "num_hidden_layers", None)
-        table = module.get_input_embeddings()
-        self.embeddings = Site(next(path for path, m in self._paths.items() if m is table))
+        self.embeddings = Site(self._path(module.get_input_embeddings()))
+        self._head = module.get_output_embeddings()
+
+    def _path(self, module: nn.Module) -> str:
+        return next(path for path, other in self._paths.items() if other is module)
+
+    def unembedding(self) -> Site:
+        """What the logits are computed from."""
+        return Site(f"{self._path(self._head)}:input")
 
     def layers(self) -> list[Site]:
         """The stream as it enters the first block, and as it leaves each."""

@@ -27,6 +27,18 @@ class Frame:
     scale: float
     cutoff: float | None
 
+    @classmethod
+    def of(cls, site: Site | None, h: Tensor, keep_outliers: bool) -> "Frame":
+        norms = h.norm(dim=1)
+        cutoff = None if keep_outliers else OUTLIER * float(norms.median()) or None
+        h = h[norms <= (cutoff or math.inf)]
+        spread = float(h.var(0).mean().sqrt())
+        if not spread > 1e-6 * float(h.abs().mean()):
+            raise UnmixError(
+                "The activations are the same on every token: there is nothing to learn."
+            )
+        return cls(site, h.mean(0), 1 / spread, cutoff)
+
     def __call__(self, h: Tensor) -> Tensor:
         return (h - self.mean).mul_(self.scale)
 
@@ -41,7 +53,7 @@ class Calibration:
         count = min(len(activations), math.ceil(tokens * len(activations) / activations.tokens))
         blocks = [activations.block(i) for i in track(range(count), "Calibrating", count)]
         self._raw = {s: torch.cat([b.at[s][b.content] for b in blocks]) for s in blocks[0].at}
-        self.frames = {site: _frame(site, h, keep_outliers) for site, h in self._raw.items()}
+        self.frames = {site: Frame.of(site, h, keep_outliers) for site, h in self._raw.items()}
 
     def bound(self, origin: Origin) -> Origin:
         """The origin with its outlier cutoffs."""
@@ -56,16 +68,6 @@ class Calibration:
         usual = self.frames[site].usual(h) & self.frames[target].usual(output)
         h = h[usual]
         return h, h if site == target else output[usual]
-
-
-def _frame(site: Site | None, h: Tensor, keep_outliers: bool) -> Frame:
-    norms = h.norm(dim=1)
-    cutoff = None if keep_outliers else OUTLIER * float(norms.median()) or None
-    h = h[norms <= (cutoff or math.inf)]
-    spread = float(h.var(0).mean().sqrt())
-    if not spread > 1e-6 * float(h.abs().mean()):
-        raise UnmixError("The activations are the same on every token: there is nothing to learn.")
-    return Frame(site, h.mean(0), 1 / spread, cutoff)
 
 
 class Stream:

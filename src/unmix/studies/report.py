@@ -26,6 +26,8 @@ from unmix.surveys.survey import Survey
 
 # The module of each kind of result.json. The names are part of the file format.
 SHEETS = {"Patching": "patching", "Attributed": "patching", "Audit": "audit"}
+SHEETS |= dict.fromkeys(["Worked", "Sparsity", "Phases", "Plateaus", "Recovery"], "toys")
+SHEETS |= dict.fromkeys(["WordShapes", "FoundShapes", "ConceptShapes"], "shapes")
 
 
 def report(folder: str | Path, *, out: str | Path | None = None) -> Path:

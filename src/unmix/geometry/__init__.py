@@ -1,0 +1,1 @@
+"""Superposition, the recovery of known features, and features that are not lines."""
