@@ -127,6 +127,7 @@ def test_the_latent_that_matches_a_label_is_found(finished, model_folder, tmp_pa
         ({"data": tiny.labelled(80), "ask": "so"}, "--ask needs --answers"),
         ({"data": tiny.labelled(80), "answers": ("ab", "ab c")}, "No token tells"),
         ({"data": tiny.labelled(80), "test": unmix.Labelled("a", "b")}, "has the label 'b'"),
+        ({"data": tiny.labelled(80), "answers": ("a aaom", "a aaud")}, "common start"),
         ({"direction": planted.bridge()}, "has width 96"),
     ],
 )
@@ -134,3 +135,29 @@ def test_mistakes_are_refused_before_any_work(tmp_path, options, message):
     with pytest.raises(UnmixError, match=message):
         unmix.audit(tiny.model(), out=tmp_path / "a", **options)
     assert not (tmp_path / "a").exists()
+
+
+def test_a_probe_is_audited_as_it_reads_and_only_on_texts_that_it_has_not_seen(tmp_path):
+    model, data = tiny.model(), tiny.labelled(200, words=30)
+    noise = unmix.Labelled(data.texts, [i % 3 == 0 for i in range(200)])
+    for labelled, pooling, answer in ((data, "last", "yes"), (noise, "mean", "no")):
+        given = {"site": "resid_post.0", "pooling": pooling, "l2": [1e-4], "seed": 1}
+        unmix.probe(model, labelled, out=tmp_path / pooling, **given)
+        found = unmix.audit(
+            model,
+            direction=tmp_path / pooling,
+            data=labelled,
+            positive=labelled.labels[0],
+            samples=16,
+            out=tmp_path / answer,
+        )
+        assert found.evidence["readable"].answer == answer and "none of those" in found.notes[0]
+
+
+def test_what_does_not_apply_is_left_untested(tmp_path):
+    words = [w for w in tiny.WORDS if len(tiny.tokenizer().tokenize(w)) == 1]
+    letters = [*"abcdefghijklmnopqrstuvwxyz0123456789!#$%&()*+,-./:;<=>?@[]^_{|}~", *words]
+    found = unmix.audit(
+        tiny.model(), data=unmix.Labelled(letters, [c.isalpha() for c in letters]), out=tmp_path
+    )
+    assert "more than one token" in found.evidence["needed"].text

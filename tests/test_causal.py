@@ -109,6 +109,8 @@ def test_answers_are_compared_where_they_first_differ():
     assert Decision.of(style, "x", [tiny.WORDS[0], tiny.WORDS[1]]) == ([], [a, b], False)
     assert Decision.of(style, "x", [W[0] + W[1], W[0] + W[2] + W[0]]) == ([a], [b, c], True)
     assert style.model.tokenizer.text(Decision.of(style, "1+1=", "23").tokens) == "23"
+    assert style.model.tokenizer.text(Decision.of(style, "1732 to 17", "41").tokens) == "41"
+    assert Decision.of(style, "x ->", tiny.WORDS[:2]).tokens == [a, b]
     with pytest.raises(UnmixError, match="one begins with the other"):
         Decision.of(style, "x", [W[0], W[0] + W[1]])
 

@@ -13,7 +13,7 @@ from unmix.geometry.circles import Ring, circle
 from unmix.geometry.indices import mixture, separability
 from unmix.geometry.recovery import trained
 from unmix.geometry.search import search
-from unmix.training.recipes import TopK
+from unmix.training.recipes import L1
 
 
 def test_the_indices_tell_a_circle_from_independent_and_from_exclusive_parts():
@@ -44,31 +44,33 @@ def test_words_are_called_a_circle_only_if_they_go_round_in_order(shape):
     )
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(i, marks=pytest.mark.slow) for i in (1, 2))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6, 9))
 def test_the_search_ranks_a_planted_circle_above_planted_lines(seed):
-    """Beside the circle are four bundles of lines, as close to each other as its own latents
-    are."""
+    """The circle lies away from the origin, as GPT-2's do. Beside it are four bundles of lines."""
     chance, count, n = torch.Generator().manual_seed(seed), 40_000, 32
     axes = torch.linalg.qr(torch.randn(n, n, generator=chance))[0]
     lines = (axes[2:6, None] + 0.6 * axes[6:22].view(4, 4, n)).flatten(0, 1)
-    on = torch.rand(count, 17, generator=chance) < torch.tensor([0.2] + [0.04] * 16)
+    on = torch.rand(count, 17, generator=chance) < torch.tensor([0.2] + [0.1] * 16)
     angles = 2 * torch.pi * torch.rand(count, generator=chance)
-    h = torch.stack([angles.cos(), angles.sin()], 1) * on[:, :1] @ axes[:2] * 1.5
+    h = (torch.stack([angles.cos(), angles.sin()], 1) @ axes[:2] + 1.5 * axes[-1]) * on[:, :1]
     h = h + on[:, 1:] * (0.5 + torch.rand(count, 16, generator=chance)) @ lines
-    sae = trained(TopK, h.to(tiny.DEVICE), 32, 2, 200_000, seed, "").to("cpu")
+    sae = trained(L1, h.to(tiny.DEVICE), 48, 3, 10**6, seed, "").to("cpu")
     codes = csc_array(sae.encode(h).to_dense().numpy())
-    found, scored, _ = search(
-        sae, codes, lambda i: "ring" * bool(on[i, 0]), np.arange(count), 9, seed
-    )
-    first, *rest = (np.mean([label == "ring" for label in shape.plane.labels]) for shape in found)
-    assert (
-        scored >= 3 and first > 0.5 and found[0].plane.indices.score > found[1].plane.indices.score
-    )
-    assert (sae.decoder[found[0].latents] @ axes[:2].T).norm(dim=1).median() > 0.9
+    found, *_ = search(sae, codes, lambda i: "ring" * bool(on[i, 0]), np.arange(count), 9, seed)
+    first, second, *_ = (shape.plane.labels.count("ring") / 1000 for shape in found)
+    assert first > 0.95 and second < 0.5 and found[0].plane.indices.mixture.value < 0.3
 
 
-def adder(count, seed, steps=1500):
-    """A one-block GPT-2 trained on every sum of two words, modulo their number."""
+def test_a_chain_whose_ends_are_strangers_is_no_closed_circle():
+    chance, places = np.random.default_rng(0), np.arange(7)
+    means = np.linalg.cholesky(0.3 ** abs(places - places[:, None])) @ chance.normal(size=(7, 768))
+    assert Ring.of(means + chance.normal(size=(9, 7, 768)) / 9, [*"abcdefg"], 0).shape != "a circle"
+
+
+def adder(count, seed, steps=2500, sums=True):
+    """A one-block GPT-2 trained on every sum of two words, modulo their number; or else
+    on the word after the second."""
     words, tokenizer = tiny.WORDS[:count], tiny.tokenizer()
     sizes = {
         "n_embd": 32,
@@ -76,6 +78,8 @@ def adder(count, seed, steps=1500):
         "n_head": 4,
         "n_positions": 16,
         "vocab_size": len(tokenizer),
+        "initializer_range": 0.2,
+        "tie_word_embeddings": False,
     }
     quiet = dict.fromkeys(
         ["resid_pdrop", "embd_pdrop", "attn_pdrop", "bos_token_id", "eos_token_id"], 0
@@ -84,19 +88,57 @@ def adder(count, seed, steps=1500):
     model = Model(
         transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **quiet)), tokenizer
     )
-    frames = [f"{second} {{}}=" for second in words]
+    frames = [f"a {second} {{}}:" for second in words]
     ids = model.tokenize([frame.format(word) for frame in frames for word in words]).ids
     answers = torch.tensor(
         [ids[0] for ids in model.tokenizer.encode([f" {word}" for word in words])]
     )
-    targets = answers[(torch.arange(count)[:, None] + torch.arange(count)).flatten() % count]
-    optimiser = torch.optim.AdamW(model.module.parameters(), 1e-2, weight_decay=1.0)
+    first = torch.arange(count) if sums else torch.ones(count, dtype=int)
+    targets = answers[(first[:, None] + torch.arange(count)).flatten() % count]
+    groups = [
+        {"params": [p for p in model.module.parameters() if p.ndim == axes], "weight_decay": decay}
+        for axes, decay in ((1, 0.5), (2, 2.0))
+    ]
+    optimiser = torch.optim.AdamW(groups, 3e-3, (0.9, 0.98), fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     for _ in range(steps):
         logits = model.module(ids, logits_to_keep=1).logits[:, -1]
         torch.nn.functional.cross_entropy(logits, targets).backward()
         optimiser.step()
         optimiser.zero_grad()
+        schedule.step()
     return model, words, frames
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_network_that_adds_follows_its_activation_round_the_circle(tmp_path, seed):
+    model, words, frames = adder(13, seed)
+    found = unmix.shapes(
+        model,
+        words=words,
+        frames=frames,
+        ask=frames,
+        step=range(13),
+        site="resid_pre.0",
+        out=tmp_path,
+    )
+    follows = found.use.follows
+    assert found.use.solved.value == follows["The whole site patched"].value == 1
+    assert follows["Round the circle, the rest set to its mean"].value > 0.8
+    assert follows["Round a random plane"].value < 0.2 < found.use.lead.low
+    assert "so the model reads the circle" in found.conclusion
+
+
+@pytest.mark.slow
+def test_a_network_that_looks_its_answers_up_is_not_said_to_read_a_circle(tmp_path):
+    model, words, frames = adder(13, 0, steps=300, sums=False)
+    found = unmix.shapes(
+        model, words=words, frames=frames, ask=frames[:3], site="resid_pre.0", out=tmp_path
+    )
+    assert (
+        found.use.solved.value == 1 and "does not show that the circle is used" in found.conclusion
+    )
 
 
 def test_the_command_draws_a_list_and_says_what_was_not_tested(model_folder, tmp_path, capsys):

@@ -1,6 +1,7 @@
 """Pairs of prompts with their answers: what an interchange is run on."""
 
 import itertools
+import operator
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ class Interchange(NamedTuple):
 
 
 def read_interchanges(given: Any) -> list[Interchange]:
-    """From a table, or from a list of tuples, whose answers may begin with a space."""
+    """From a table or a list of tuples. An answer keeps a space at its start."""
     name = "The pairs"
     if isinstance(given, str | Path):
         path = existing(given)
@@ -38,7 +39,7 @@ def read_interchanges(given: Any) -> list[Interchange]:
     found: dict[Interchange, None] = {}
     for number, row in enumerate(given, 1):
         whole = isinstance(row, tuple | list) and len(row) == 4 and all(map(as_document, row))
-        if not whole or row[0] == row[1] or row[2] == row[3]:
+        if not whole or row[0] == row[1] or as_document(row[2]) == as_document(row[3]):
             raise UnmixError(
                 f"{name}, row {number:,}, is {row!r:.100}\n"
                 "A pair needs two different prompts, and a different answer for each."
@@ -61,8 +62,11 @@ def _rows(path: Path) -> Iterator[tuple[Any, ...]]:
             )
         return [spelt[name] for name in Interchange._fields]
 
-    rows = (tuple(map(as_document, row.values())) for row in files.read_rows(path, choose))
-    return filter(any, rows)
+    for row in files.read_rows(path, choose):
+        given = list(row.values())
+        if any(cells := [str(as_document(cell)) for cell in given]):
+            spaces = [" " * str(cell).startswith(" ") for cell in given[2:]]
+            yield *cells[:2], *map(operator.add, spaces, cells[2:])
 
 
 def halves(pairs: Sequence[Interchange], seed: int) -> list[list[Interchange]]:
@@ -91,7 +95,10 @@ class Decision(NamedTuple):
 
     @classmethod
     def of(cls, style: Style, prompt: str, answers: Sequence[str]) -> "Decision":
-        spaced = not style.chat and re.search(rf"({LETTER}|[,.:;?!)])$", prompt)
+        number = prompt[-1].isdigit() and all(answer[0].isdigit() for answer in answers)
+        spaced = not (style.chat or number) and re.search(
+            rf"({LETTER}|[,.:;?!)%]| -?[=>])$", prompt
+        )
         spelt = [" " * bool(spaced and not answer[0].isspace()) + answer for answer in answers]
         before, *wholes = style.model.tokenizer.encode([prompt, *(prompt + one for one in spelt)])
         if style.chat or any(whole[: len(before)] != before for whole in wholes):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.spatial.distance import pdist, squareform
 
 from unmix.causal.passes import Passes
 from unmix.causal.task import Decision
@@ -14,13 +15,15 @@ from unmix.core.edits import Patch
 from unmix.core.errors import UnmixError
 from unmix.core.site import Site
 from unmix.core.stats import Estimate, Ratio, Z
-from unmix.geometry.indices import Indices, Plane, principal
+from unmix.geometry.indices import AXES, Indices, Plane, principal
 from unmix.inputs.labelled import Labelled
 from unmix.inputs.model import Model
 from unmix.inputs.pooling import Encoded, View
 from unmix.steering.material import Style
 
-ORDERS, PLANES, MOVES = 2000, 10, 256  # random orders; random planes; most moves for a question
+ORDERS, SCATTERS = 2000, 10  # random orders for a ring; random places for a plane's indices
+SHUFFLES, PLANES = 8, 3  # the nulls of an intervention
+MOVES = 256  # most for a question
 
 
 def encoded(model: Model, words: Sequence[str], frames: Sequence[str]) -> Encoded:
@@ -61,8 +64,9 @@ def in_order(points: np.ndarray) -> bool:
 @dataclass(frozen=True)
 class Ring:
     """`share` is what a circle in the list's order explains, and `chance` how often a random order
-    does as well. `closing` is the distance from the last word to the first, over the longest other
-    step. `planes` are ranked; `ordered` names those in which the words go round in order."""
+    does as well. `closing` is the distance from the last word to the first: 0 is that of
+    neighbours, and 1 that of other pairs. `planes` are ranked; `ordered` names those in which the
+    words go round in order."""
 
     share: Estimate
     null_share: float
@@ -75,7 +79,7 @@ class Ring:
     def shape(self) -> str:
         if self.chance > 0.05 or not self.ordered:
             return "no circle"
-        return "a circle" if self.closing <= 1.25 else "an open curve"
+        return "a circle" if self.closing < 0.5 else "an open curve"
 
     @classmethod
     def of(cls, h: np.ndarray, words: Sequence[str], seed: int) -> "Ring":
@@ -90,7 +94,10 @@ class Ring:
         shuffled = np.array([circular_share(gram[np.ix_(order, order)]) for order in orders])
         drawn = (h[chance.integers(frames, size=frames)].mean(0) for _ in range(200))
         half = Z * float(np.std([circular_share(one @ one.T) for one in drawn]))
-        steps = np.linalg.norm(np.roll(means, -1, 0) - means, axis=1)
+        distances = squareform(pdist(means))
+        near = distances.diagonal(1).mean()
+        far = distances[np.triu_indices(count, 2)]
+        far = (far.sum() - distances[0, -1]) / (len(far) - 1)
         planes = [
             _plane(points[..., i : i + 2], i + 1, words, chance) for i in range(points.shape[2] - 1)
         ]
@@ -98,8 +105,8 @@ class Ring:
             Estimate(share, max(0, share - half), min(1, share + half), frames),
             float(shuffled.mean()),
             (1 + int((shuffled >= share - 1e-9).sum())) / (1 + ORDERS),
-            float(steps[-1] / steps[:-1].max()),
-            sorted(planes, key=lambda plane: -plane.indices.score),
+            float((distances[0, -1] - near) / (far - near)) if far > near else 1.0,
+            sorted(planes, key=lambda plane: -plane.indices.own),
             [p.first for p in planes if in_order(points[..., p.first - 1 : p.first + 1].mean(0))],
         )
 
@@ -111,24 +118,44 @@ def _plane(
     centres, flat = points.mean(0), points.reshape(-1, 2)
     nulls = (
         (points - centres + chance.normal(size=centres.shape) * centres.std(0)).reshape(-1, 2)
-        for _ in range(PLANES)
+        for _ in range(SCATTERS)
     )
     indices = Indices.of(flat, np.arange(len(points)).repeat(len(words)), nulls, first)
     return Plane(first, indices, flat.round(4).tolist(), [*words] * len(points))
+
+
+def fitted(h: np.ndarray, circles: int | None = None) -> tuple[np.ndarray, list[int]]:
+    """Each word's place [word, n] by a circular probe on centred activations [frame, word, n];
+    and how often each circle goes round.
+
+    That is the strongest circle. Networks that add use several at once, so it is the strongest
+    few if half of those possible, or fewer, hold 90% of the variance between the words.
+    """
+    (frames, count, _), gram = h.shape, h.mean(0) @ h.mean(0).T
+    possible = [turns for turns in range(1, (count + 1) // 2) if math.gcd(turns, count) == 1]
+    shares = {turns: circular_share(gram, turns) for turns in possible}
+    ranked = sorted(shares, key=lambda turns: -shares[turns])
+    if circles is None:
+        needed = 1 + int(np.searchsorted(np.cumsum([shares[turns] for turns in ranked]), 0.9))
+        circles = needed if needed <= len(ranked) / 2 else 1
+    around = np.hstack([circle(count, turns) for turns in ranked[:circles]])
+    coordinates, axes = principal(h.reshape(frames * count, -1), max(AXES, 2 * circles + 1))
+    probe = np.linalg.lstsq(coordinates, np.tile(around, (frames, 1)))[0]
+    return around @ np.linalg.pinv(probe) @ axes, ranked[:circles]
 
 
 @dataclass(frozen=True)
 class Use:
     """How often the answer is the one for another word, once the activation is moved to its place.
 
-    `solved` is how often the unedited model is right, and `turns` how often the circle goes round.
+    `solved` is how often the unedited model is right, and `turns` how often each circle goes round.
     """
 
     questions: list[str]
-    turns: int
+    turns: list[int]
     solved: Estimate
     follows: dict[str, Estimate]
-    lead: Estimate  # of the circle over random planes
+    lead: Estimate  # of the circle over those fitted to shuffled orders
 
 
 class Questions:
@@ -145,22 +172,16 @@ class Questions:
         ]
 
     def use(self, site: Site, seed: int) -> Use:
-        """The intervention of Engels et al. 2024, with the circle fitted on five principal axes."""
+        """The intervention of Engels et al. 2024, beside two nulls."""
         count, chance = self.count, np.random.default_rng(seed)
         h = activations(self.model, self.encoded, site, count)
         means = h.mean(1, keepdims=True)
-        coordinates, axes = principal((h - means).reshape(-1, h.shape[2]))
-        centres = (h - means).mean(0)
-        possible = [turns for turns in range(1, (count + 1) // 2) if math.gcd(turns, count) == 1]
-        turns = max(possible, key=lambda turns: circular_share(centres @ centres.T, turns))
-        around = circle(count, turns)
-        probe = np.linalg.lstsq(coordinates, np.tile(around, (len(h), 1)))[0]
-        places = around @ np.linalg.pinv(probe) @ axes
-        radius = np.linalg.norm(places, axis=1).mean()
-        others = [
-            radius * around @ np.linalg.qr(chance.normal(size=(h.shape[2], 2)))[0].T
-            for _ in range(PLANES)
-        ]
+        places, turns = fitted(h - means)
+        orders = (chance.permutation(count) for _ in range(SHUFFLES))
+        others = [fitted((h - means)[:, order], len(turns))[0][order.argsort()] for order in orders]
+        flat = places @ np.linalg.svd(places, full_matrices=False).Vh[: 2 * len(turns)].T
+        for _ in range(PLANES):
+            others.append(flat @ np.linalg.qr(chance.normal(size=(h.shape[2], flat.shape[1]))).Q.T)
 
         moves = chance.permutation(np.argwhere(~np.eye(count, dtype=bool)))[:MOVES]
         (starts, ends), solved, hits = moves.T, [], []
@@ -182,7 +203,8 @@ class Questions:
         named = {
             "Round the circle, the rest set to its mean": circled,
             "Round the circle, the rest kept": kept,
-            "Round a random plane": np.mean(random, 0),
+            "Round a circle fitted to a shuffled order": np.mean(random[:SHUFFLES], 0),
+            "Round a random plane": np.mean(random[SHUFFLES:], 0),
             "The whole site patched": whole,
             "No edit": none,
         }

@@ -9,6 +9,7 @@ from unmix.core.stats import Estimate, Z
 
 EPSILON = 0.1
 AXES = 5  # principal axes, of which each two in a row make a plane
+THIN = 0.05  # of the first axis's spread. The indices ignore scale, so thinner axes are left out.
 
 
 def _along(points: np.ndarray, angles: np.ndarray) -> np.ndarray:
@@ -57,10 +58,10 @@ def irreducibility(points: np.ndarray) -> float:
     return separability(points) * (1 - mixture(points))
 
 
-def principal(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def principal(points: np.ndarray, most: int = AXES) -> tuple[np.ndarray, np.ndarray]:
     """The points' coordinates on their first principal axes, and those axes [axis, n]."""
     left, sizes, axes = np.linalg.svd(points - points.mean(0), full_matrices=False)
-    count = min(AXES, int((sizes > 1e-4 * sizes[0]).sum()))
+    count = min(most, int((sizes > THIN * sizes[0]).sum()))
     return left[:, :count] * sizes[:count], axes[:count]
 
 
@@ -74,9 +75,12 @@ class Indices:
     null_mixture: float
 
     @property
+    def own(self) -> float:
+        return self.separability.value * (1 - self.mixture.value)
+
+    @property
     def score(self) -> float:
-        own = self.separability.value * (1 - self.mixture.value)
-        return own - self.null_separability * (1 - self.null_mixture)
+        return self.own - self.null_separability * (1 - self.null_mixture)
 
     @classmethod
     def of(
@@ -103,7 +107,7 @@ class Plane:
 
     first: int
     indices: Indices
-    points: list[tuple[float, float]]
+    points: list[list[float]]
     labels: list[str]
 
     @property

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.sparse import coo_array, csc_array
@@ -53,15 +54,34 @@ class _Cloud:
     ) -> None:
         own, self.latents, self.chance = codes[:, latents], latents, np.random.default_rng(seed)
         self.count = len(fired := np.unique(own.indices))
+        self.rate = self.count / codes.shape[0]
         self.places = np.sort(self.chance.permutation(fired)[:MOST])
         self.codes = own.tocsr()[self.places].toarray()
         self.writes = np.linalg.qr(decoder[latents].T).R.T
 
+    @cached_property
+    def axes(self) -> np.ndarray:
+        return principal(self.codes @ self.writes)[1]
+
     def planes(self, shuffled: bool = False) -> list[np.ndarray]:
-        """The null shuffles each latent's values among the tokens, on its own."""
-        codes = self.chance.permuted(self.codes, axis=0) if shuffled else self.codes
-        points = principal(codes[codes.any(1)] @ self.writes)[0]
+        """The null is seen on the same axes as the cloud."""
+        points = (self._shuffled() if shuffled else self.codes) @ self.writes
+        points = (points - points.mean(0)) @ self.axes.T
         return [points[:, i : i + 2] for i in range(points.shape[1] - 1)]
+
+    def _shuffled(self) -> np.ndarray:
+        """The null: each latent fires as often and as strongly, on tokens drawn on its own.
+
+        They are drawn from all tokens. Drawn only from the cluster's, independent latents would
+        fire together far more often than they do.
+        """
+        latents, rows = np.nonzero(self.codes.T)
+        tokens = round(len(self.codes) / self.rate)
+        drawn = [self.chance.choice(tokens, n, replace=False) for n in np.bincount(latents)]
+        places = np.unique(np.concatenate(drawn), return_inverse=True)[1]
+        codes = np.zeros((places.max() + 1, self.codes.shape[1]))
+        codes[places, latents] = self.codes[rows, latents]
+        return self.chance.permutation(codes)[: len(self.codes)]
 
 
 def search(
@@ -80,18 +100,13 @@ def search(
     )
     for latents in track(found, "Scoring clusters", len(found)):
         if (cloud := _Cloud(latents, decoder, codes, seed)).count >= LEAST:
-            pairs = zip(cloud.planes(), cloud.planes(shuffled=True), strict=False)
+            pairs = zip(cloud.planes(), cloud.planes(shuffled=True), strict=True)
             if scores := [irreducibility(own) - irreducibility(null) for own, null in pairs]:
                 scored.append((max(scores), int(np.argmax(scores)), cloud))
     shapes = []
     for _, best, cloud in sorted(scored, key=lambda one: -one[0])[:top]:
-        points, nulls = (
-            cloud.planes()[best],
-            (cloud.planes(shuffled=True)[best:] for _ in range(10)),
-        )
-        indices = Indices.of(
-            points, documents[cloud.places], (some[0] for some in nulls if some), seed
-        )
+        points, nulls = cloud.planes()[best], (cloud.planes(shuffled=True)[best] for _ in range(10))
+        indices = Indices.of(points, documents[cloud.places], nulls, seed)
         plane = Plane(best + 1, indices, points.round(4).tolist(), list(map(label, cloud.places)))
         shapes.append(Shape(cloud.latents.tolist(), cloud.count, plane))
     return sorted(shapes, key=lambda shape: -shape.plane.indices.score), len(scored), len(found)

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import permutations
 
 import torch
 from torch import Tensor
@@ -42,12 +43,20 @@ class World:
         return self.importance.shape[1]
 
     def loss_alone(self, dimensions: int) -> Tensor:
-        """Each model's loss if the features that matter most get an axis each, and no others."""
+        """Each model's least loss without superposition: what PCA leaves. With independent
+        features, those that matter most get an axis each, and the others none."""
         density = self.density[:, None].repeat(1, self.features)
         for members in self.anticorrelated:
             density[:, list(members)] = density[:, list(members)].clamp(max=1 / len(members))
-        lost = self.importance * dropped_loss(density)
-        return lost.sort(descending=True).values[:, dimensions:].sum(1)
+        apart = density[:, :, None] * density[:, None]
+        together = apart.clone()
+        for sets, linked in ((self.correlated, 1), (self.anticorrelated, 0)):
+            for i, j in (pair for members in sets for pair in permutations(members, 2)):
+                together[:, i, j] = linked * density[:, i]
+        covariance, scale = (together - apart) / 4, self.importance.sqrt()
+        covariance.diagonal(0, 1, 2).copy_(dropped_loss(density))
+        weighted = (scale[:, :, None] * covariance * scale[:, None]).cpu()
+        return torch.linalg.eigvalsh(weighted)[:, :-dimensions].sum(1)
 
     def sample(self, count: int, chance: torch.Generator) -> Tensor:
         """[model, feature, sample]. All the models share their random numbers."""

@@ -151,9 +151,13 @@ class Labelled:
         return f"Labelled({self.name}: {len(self.texts):,} texts, {len(self.labels):,} labels)"
 
 
+class Verbatim(str):
+    """Text that keeps the spaces round it, such as a rendered chat."""
+
+
 def as_document(value: Any) -> Document:
     """A chat as it is, and anything else as text without the spaces round it."""
-    if is_chat(value):
+    if is_chat(value) or isinstance(value, Verbatim):
         return value
     if isinstance(value, list | dict):
         raise UnmixError(f"Expected text or a list of role and content messages: {value!r:.60}")

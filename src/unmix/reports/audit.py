@@ -18,11 +18,11 @@ QUESTIONS = {
 NOT_TESTED, ILLUSION = "not tested", "illusion"
 CLAIMS = {
     "dormant": "Patching it changes the answer, but through a dormant pathway. Any effect of "
-    "adding "
-    "or removing it is suspect for the same reason: this is no evidence that the model uses it.",
+    "adding or removing it is suspect for the same reason: this is no evidence that the model "
+    "uses it.",
     "used": "The model uses it here: removing it hurts more than random erasures do, and "
-    "patching it "
-    "carries the answer from one prompt to another.",
+    "patching it moves the answer towards another prompt's. Each has at least a tenth of the "
+    "full effect.",
     "suggestive": "The evidence suggests that the model uses it here, but falls short: of removing "
     "and patching, only one shows it.",
     "steers": "Adding it moves behaviour. That does not show that the model itself uses it.",
@@ -49,6 +49,7 @@ class Evidence:
     ours: int = 1
     more: str | None = None
     links: list[str | None] | None = None
+    untested: list[str] = field(default_factory=list)  # a part of it, and what would allow that
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -91,6 +92,7 @@ class Audit(Sheet):
             one = self.evidence[name]
             if one.answer == NOT_TESTED:
                 untested.append([question, one.text])
+            untested += [one.untested] * bool(one.untested)
             figure = partial(intervals, one.figures, one.unit, one.ours, None)
             found.append(
                 Section(

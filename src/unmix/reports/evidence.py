@@ -5,33 +5,39 @@ from unmix.causal.removal import NULLS, Removal
 from unmix.causal.subspace import LEAST, Subspace
 from unmix.reports.audit import ILLUSION, NOT_TESTED, Evidence
 from unmix.reports.patching import EFFECT, carried, outcomes
-from unmix.reports.probing import BASELINES, Probing
+from unmix.reports.probing import BASELINES, Probing, Transfer
 from unmix.reports.steering import CONDITIONS, Steering
 
 LEAST_NATS = 0.005  # the smallest rise in loss that counts as hurting
-LEAST_MOVE = 0.02  # the smallest gain that counts as steering
+LEAST_MOVE = 0.02  # the smallest gain that counts, in steering or in accuracy
 
 
 def _answer(yes: bool) -> str:
     return "yes" if yes else "no"
 
 
+def _reads(found: Probing | Transfer) -> bool:
+    """A rare concept can be ranked well by a probe that is no more accurate than saying no."""
+    return found.baselines["majority"].lead.low > 0 or bool(found.auroc and found.auroc.low > 0.7)
+
+
 def of_probe(found: Probing) -> dict[str, Evidence]:
     leads, page = {name: b.lead for name, b in found.baselines.items()}, "probe/report.html"
     accuracies = {name: {BASELINES[name]: b.accuracy} for name, b in found.baselines.items()}
     own = {"Probe": found.accuracy}
-    # A rare concept can be ranked well by a probe that is no more accurate than saying no.
-    ranked = bool(found.auroc and found.auroc.low > 0.7)
     readable = Evidence(
-        _answer(leads["majority"].low > 0 or ranked),
-        f"A linear probe leads the majority class by {leads['majority']:+.2f} on held-out texts, "
+        _answer(_reads(found)),
+        f"A linear probe, with {found.pooling} pooling, leads the majority class by "
+        f"{leads['majority']:+.2f} on held-out texts, "
         f"with an AUROC of {found.auroc:.2f}.",
         own | accuracies["majority"],
         "Accuracy",
         more=page,
     )
 
-    beyond = _answer(min(leads["ngrams"].low, leads["embeddings"].low) > 0)
+    words = leads["ngrams"], leads["embeddings"]
+    beyond = "unclear" if min(lead.value for lead in words) > LEAST_MOVE else "no"
+    beyond = "yes" if min(lead.low for lead in words) > 0 else beyond
     text = (
         f"It leads n-grams by {leads['ngrams']:+.2f} and the input embeddings by "
         f"{leads['embeddings']:+.2f}. "
@@ -52,11 +58,12 @@ def of_probe(found: Probing) -> dict[str, Evidence]:
         NOT_TESTED, "Give labelled files from other sources or templates as --test."
     )
     if files := found.transfer:
-        passed = sum(t.baselines["majority"].lead.low > 0 for t in files)
+        passed = sum(map(_reads, files))
         named = {f"{i}. {t.name}": t for i, t in enumerate(files, 1)}
         transfers = Evidence(
             "yes" if passed == len(files) else "unclear" if passed else "no",
-            f"The same probe clearly beats the majority class on {passed} of {len(files)} other "
+            "The same probe clearly beats the majority class, or has an AUROC above 0.7, on "
+            f"{passed} of {len(files)} other "
             "file(s).",
             {name: t.accuracy for name, t in named.items()}
             | {
@@ -120,7 +127,16 @@ def of_patch(found: Subspace) -> Evidence:
         found.verdict, found.contest.answer(LEAST)
     )
     return Evidence(
-        answer, carried(found), {k: one.effect for k, one in outcomes(found).items()}, EFFECT
+        answer,
+        carried(found),
+        {k: one.effect for k, one in outcomes(found).items()},
+        EFFECT,
+        untested=[]
+        if found.illusion
+        else [
+            "Is the patch an illusion?",
+            "The test needs a site inside an MLP, such as mlp_hidden.8.",
+        ],
     )
 
 

@@ -80,8 +80,7 @@ def outcomes(found: Subspace) -> dict[str, Outcome]:
 def carried(found: Subspace) -> str:
     return (
         f"Patching it moves the logit difference {found.own.effect:.0%} of the way to the other "
-        "answer, "
-        f"against {found.random.effect.value:.0%} for random subspaces and "
+        f"answer, against {found.random.effect.value:.0%} for random subspaces and "
         f"{found.whole.effect.value:.0%} for the whole site. {VERDICTS[found.verdict]}"
     )
 

@@ -85,7 +85,7 @@ class Worked(Sheet):
 
 @dataclass(frozen=True)
 class Toy:
-    """A trained model. `baseline` is the loss of storing only the most important features."""
+    """A trained model. `baseline` is the least loss without superposition."""
 
     density: float
     weight: list[list[float]]

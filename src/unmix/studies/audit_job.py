@@ -17,8 +17,9 @@ from unmix.causal.subspace import Subspace
 from unmix.causal.task import Decision, Interchange, Task, fitting
 from unmix.chat.options import ChatOptions
 from unmix.core.direction import Direction
+from unmix.core.errors import UnmixError
 from unmix.core.stats import auroc
-from unmix.inputs.labelled import Labelled
+from unmix.inputs.labelled import Labelled, Verbatim
 from unmix.inputs.pooling import Encoded, View
 from unmix.probes.split import TEST, TRAIN, Split
 from unmix.reports import evidence
@@ -35,12 +36,13 @@ from unmix.surveys.survey import Survey
 
 FITTED_TOKENS = 20_000
 ASK = "Give --data with --ask and --answers"
+NEXT_WORD = "Give a model that predicts the next word."
 
 
 @dataclass(frozen=True)
 class Inputs:
     """`texts` stand in for labelled ones where there are none; `words` are what a latent fires
-    on."""
+    on; `pooling` is how the direction is read, unless there is a question."""
 
     split: Split | None
     tests: list[Labelled]
@@ -51,6 +53,8 @@ class Inputs:
     words: list[str]
     run: RunFolder | None
     latent: int | None
+    pooling: str
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -74,15 +78,22 @@ class AuditJob:
         seed: int,
     ) -> None:
         self.style, self.model, self.inputs, self.options = style, style.model, inputs, options
-        self.effect, self.chat, self.seed, self.notes = effect, chat, seed, list[str]()
+        self.effect, self.chat, self.seed, self.notes = effect, chat, seed, inputs.notes
         self.fit, self.test = self._side(TRAIN), self._side(TEST)
         self.given_task = inputs.pairs and Task.of(
             style, sampled(inputs.pairs, options.samples, seed, self.notes), options.counterfactual
         )
-        if options.answers:
-            Decision.of(style, self.test.texts[0], options.answers)
+        if (options.answers or inputs.pairs) and not self.model.causal:
+            raise UnmixError(
+                f"{self.model.id.short} predicts no next word, so it takes no --answers or --pairs."
+            )
+        if options.answers and Decision.of(style, self.test.texts[0], options.answers).shared:
+            raise UnmixError(
+                "The --answers begin with the same token. Move their common start into --ask, or "
+                "choose other words."
+            )
         # With a question, everything is read where it is answered.
-        self.pooling = "last" if options.answers else "mean"
+        self.pooling = "last" if options.answers else inputs.pooling
 
     def _side(self, side: int) -> Side:
         if split := self.inputs.split:
@@ -136,7 +147,7 @@ class AuditJob:
             if not self.style.chat:
                 return data
             rendered = (self.model.tokenizer.render(chat, True) for chat in data.as_chats().texts)
-            return replace(data, texts=list(rendered), groups=data.groups)
+            return replace(data, texts=list(map(Verbatim, rendered)), groups=data.groups)
 
         sides = [read(split.data.only(split.sides == side)) for side in range(3)]
         found = probe(
@@ -214,6 +225,8 @@ class AuditJob:
 
     def _steered(self, folder: RunFolder) -> Evidence:
         options, effect, inputs = self.options, self.effect, self.inputs
+        if not self.model.causal:
+            return Evidence(NOT_TESTED, NEXT_WORD)
         if len(self.direction.write) > 1:
             return Evidence(NOT_TESTED, "Give a direction of rank 1.")
         how: dict[str, Any] = vars(effect) | {"samples": options.samples}
@@ -253,6 +266,10 @@ class AuditJob:
 
     def _removed(self) -> Evidence:
         fit, test, given = self.fit, self.test, self.inputs.direction
+        if not self.model.causal:
+            return Evidence(NOT_TESTED, NEXT_WORD)
+        if not self._answered and max(map(len, test.encoded.ids)) < 2:
+            return Evidence(NOT_TESTED, f"{ASK}, or texts of more than one token.")
         if self._answered:
             x, labels, tested = self._fitted, fit.positive, self._vectors(test.encoded, "last")
         else:

@@ -23,6 +23,8 @@ from unmix.studies.folder import Device, RunFolder
 from unmix.studies.options import MAX_SEED
 from unmix.studies.sheets import named, study, unedited
 
+MAPPED = 16  # pairs
+
 
 def patch(
     model: str | Path | Model,
@@ -43,7 +45,7 @@ def patch(
         raise UnmixError("Give --direction or --das, not both.")
     direction = None if given.direction is None else saved.load_direction(*vars(given).values())
     kinds = wanted.maps or ([] if direction or wanted.das else ["resid_pre", "heads"])
-    most = wanted.examples or (16 if kinds else 512)
+    most = wanted.examples or (512 if direction or wanted.das else MAPPED)
     sides = None if wanted.pairs is None else _sides(wanted, most, seed, notes)
 
     style = styled(model := unedited(model, device), wanted.chat)
@@ -73,7 +75,11 @@ def patch(
             (subspace := das(model, learning, site, wanted.das, wanted.position, seed)).save(
                 run.path
             )
-        found = maps.patch_maps(model, task, kinds, before.base) if kinds else []
+        mapped, unmapped = task, before
+        if kinds and not wanted.examples and len(sides[1]) > MAPPED:
+            mapped = Task.of(style, sampled(sides[1], MAPPED, seed, []), wanted.counterfactual)
+            unmapped = maps.unpatched(model, mapped)
+        found = maps.patch_maps(model, mapped, kinds, unmapped.base) if kinds else []
         return Patching(
             model=model.id.short,
             task=named(
@@ -82,7 +88,7 @@ def patch(
             example=list(sides[1][0]),
             base=before.outcome(before.base),
             source=None if wanted.counterfactual else before.outcome(before.source),
-            maps=[_map(model, task, before, *one) for one in zip(kinds, found, strict=True)],
+            maps=[_map(model, mapped, unmapped, *one) for one in zip(kinds, found, strict=True)],
             subspace=Subspace.of(model, task, before, subspace, wanted.position, seed)
             if subspace
             else None,

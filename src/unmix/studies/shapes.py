@@ -1,6 +1,7 @@
 """`unmix shapes`: features that are not lines, and concepts in the unembedding."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -115,9 +116,10 @@ def _of_words(
     site = model.site(wanted.site or layers[(len(layers) - 1) * 7 // 12])
     if wanted.site is None and site.name == "resid_post":
         site = model.site(f"resid_pre.{site.needs_block}")
-    asked = asked if model.causal or wanted.ask else []
-    items = circles.encoded(model, words, frames)
-    questions = asked and circles.Questions(model, words, asked, steps * (len(asked) // len(steps)))
+    items, questions = circles.encoded(model, words, frames), None
+    with suppress(*[] if wanted.ask else [UnmixError]):  # the built-in questions may not suit
+        if asked and (model.causal or wanted.ask):
+            questions = circles.Questions(model, words, asked, steps * (len(asked) // len(steps)))
 
     def work(_: RunFolder) -> WordShapes:
         ring = circles.Ring.of(circles.activations(model, items, site, len(words)), words, seed)

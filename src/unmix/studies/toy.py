@@ -103,7 +103,8 @@ def _example() -> Worked:
         shown=[10, 30, 50],
         break_even=brentq(saving, 0.01, 1),
         dimensionality=float(dimensionality(weight).mean()),
-        mixtures={name: mixture(cloud.numpy(), 4) for name, cloud in clouds.items()},
+        # Both clouds look the same from every side, so one angle stands for all.
+        mixtures={name: mixture(cloud.numpy(), 1) for name, cloud in clouds.items()},
     )
 
 
@@ -211,6 +212,8 @@ def _recovery(
         settings["width"] or [2 * features],
     )
     settings |= {"recipe": list(recipes), "tokens": tokens}
+    if recipes.keys() - RECIPES.keys():
+        settings["started"] = time.time_ns()  # the user's own code may have changed
     size = 8 * min(tokens, POOL) * n + 8 * MEASURED * features + 16 * features * max(widths)
     require_memory(size, torch.device("cpu"), "Recovery", "Plant fewer --features or --dimensions.")
     values = planted.sample(MEASURED, chance)
