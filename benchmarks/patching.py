@@ -9,7 +9,8 @@ import time
 
 import numpy as np
 import torch
-from transformer_lens import HookedTransformer, patching
+from transformer_lens import patching
+from transformer_lens.model_bridge import TransformerBridge
 
 import unmix
 from unmix.causal import maps
@@ -19,9 +20,7 @@ from unmix.steering.material import Style
 NAME, PAIRS, RATIO = "openai-community/gpt2", 4, 3
 
 model = unmix.Model.load(NAME)
-lens = HookedTransformer.from_pretrained_no_processing(
-    "gpt2", hf_model=model.module, tokenizer=model.tokenizer.wrapped
-)
+lens = TransformerBridge.boot_transformers(NAME, device=model.device)
 
 
 def ours(task):
@@ -35,7 +34,7 @@ def theirs(task):
         return -logits[:, -1].gather(1, torch.from_numpy(task.answers)).diff().mean()
 
     _, cache = lens.run_with_cache(
-        torch.tensor(task.sources), names_filter=lambda n: "resid_pre" in n
+        torch.tensor(task.sources), names_filter=[f"blocks.{i}.hook_resid_pre" for i in range(12)]
     )
     return patching.get_act_patch_resid_pre(
         lens, torch.tensor(task.bases), cache, difference

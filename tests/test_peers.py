@@ -1,9 +1,13 @@
-"""Given the same weights, a recipe here computes what it does in sparsify and SAELens."""
+"""Given the same weights, unmix computes what sparsify, SAELens and TransformerLens do."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from unmix.causal import maps
+from unmix.causal.ioi import ioi
+from unmix.causal.task import Task
+from unmix.steering.material import Style
 from unmix.training.recipes import RECIPES, Matryoshka, TopK
 from unmix.training.settings import Settings
 
@@ -19,6 +23,25 @@ def ours(exact):
     outcome = recipe(x, x)
     outcome.loss.backward()
     return x, recipe, outcome.reconstruction
+
+
+def test_a_patching_map_is_transformer_lenss(real_model):
+    from transformer_lens import patching
+    from transformer_lens.model_bridge import TransformerBridge
+
+    model = real_model("distilbert/distilgpt2")
+    task = Task.of(Style(model, False), ioi(model, 1))
+    (found,) = maps.patch_maps(model, task, ["resid_pre"], maps.unpatched(model, task).base)
+    lens = TransformerBridge.boot_transformers("distilbert/distilgpt2", device="cpu")
+    with torch.no_grad():
+        theirs = patching.get_act_patch_resid_pre(
+            lens,
+            torch.tensor(task.bases),
+            lens.run_with_cache(torch.tensor(task.sources))[1],
+            lambda logits: -logits[0, -1, task.answers[0]].diff()[0],
+        )
+    assert theirs.std() > 0.1
+    assert_close(torch.tensor(found[..., 0]).float(), theirs.cpu(), atol=1e-3, rtol=0)
 
 
 def test_sparsify(ours):

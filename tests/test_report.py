@@ -169,3 +169,17 @@ def test_a_steering_report_plots_the_price_and_sets_samples_side_by_side(browser
     expect(sample).to_contain_text(HOSTILE)
     assert len({side.bounding_box()["y"] for side in sample.locator(".label").all()}) == 1
     assert sample.locator(".label").count() == 4 and page.evaluate("window.hit") is None
+
+
+def test_a_sheet_keeps_text_as_text_and_links_to_a_latent_by_a_relative_path(
+    browser, finished, model_folder, tmp_path
+):
+    found = unmix.attribute(
+        finished.report.parent, f"{HOSTILE} $x^$", top=3, model=model_folder, out=tmp_path / "a #b"
+    )
+    page = browser.new_page()
+    page.goto(found.report.as_uri())
+    expect(page.locator("figure svg")).to_have_count(1)
+    assert page.evaluate("window.hit") is None and "file:" not in page.content()
+    page.locator("td a").first.click()
+    expect(page.locator("#feature h1")).to_have_text(f"Latent {found.causes[0].latent}")

@@ -213,6 +213,6 @@ def test_mistakes_are_refused_before_any_work(tmp_path, options, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("words", ["weekdays", "months"])
-def test_gpt2_has_the_calendar_on_circles(real_model, tmp_path, words):
+def test_gpt2_has_the_calendar_going_round_in_order(real_model, tmp_path, words):
     found = unmix.shapes(real_model("openai-community/gpt2"), words=words, out=tmp_path)
-    assert (found.site, found.ring.shape) == ("resid_pre.7", "a circle")
+    assert found.site == "resid_pre.7" and 1 in found.ring.ordered and found.ring.chance < 0.01

@@ -1,8 +1,9 @@
 """Results that are a list of sections, from which both their tables and their page are made."""
 
+import posixpath
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,11 @@ class Sheet(Result):
             for s in self.sections()
         ]
         where = [f"Report: {self.report.as_uri()}"] if self.report else []
-        return [*found, Table("What this shows", [], [], [self.conclusion, *self.notes, *where])]
+        said = [self.conclusion] * (self.conclusion not in "".join(found[-1].notes))
+        return [
+            *found,
+            Table("What this shows" if said else "", [], [], [*said, *self.notes, *where]),
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"conclusion": self.conclusion}
@@ -79,6 +84,12 @@ class Sheet(Result):
     def page(self, folder: Path, home: str) -> Iterator[str]:
         """Saves each figure as a PDF in `folder`, to which `home` leads from the page."""
         sections, drawn = self.sections(), {}
+
+        def relative(link: str | None) -> str | None:  # a page gets shared, so it names no root
+            here = folder.resolve().as_uri()
+            return link and f"{home}/{posixpath.relpath(link, here)}"
+
+        sections = [replace(s, links=s.links and [*map(relative, s.links)]) for s in sections]
         # The browser draws the text, in its own fonts.
         with figures.styled(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")

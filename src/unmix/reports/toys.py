@@ -306,7 +306,7 @@ class Plateaus(Sheet):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Recovery(Sheet):
-    """`recipes` are trained at the true L0; `others` are baselines, and TopK at too high an L0."""
+    """`recipes` are trained at one L0; `others` are baselines, and TopK at too high an L0."""
 
     planted: str
     true_l0: float

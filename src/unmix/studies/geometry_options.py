@@ -50,6 +50,8 @@ class ToyOptions:
         For recovery. Default: all.
     width
         For recovery: numbers of latents. Default: twice the features.
+    l0
+        For recovery: latents active on average. Default: as many as features are.
     tokens
         For recovery: samples to train on. Default: 2M.
     """
@@ -71,6 +73,7 @@ class ToyOptions:
     planted: Path | None = None
     recipe: Sequence[str] | None = None
     width: Sequence[int] | None = None
+    l0: int | None = None
     tokens: int | str | None = None
 
     def __post_init__(self) -> None:
@@ -85,6 +88,7 @@ class ToyOptions:
             "grid": 200,
             "steps": 10**6,
             "starts": 256,
+            "l0": 2**16,
         }
         for name, most in limits.items():
             if (value := getattr(self, name)) is not None:

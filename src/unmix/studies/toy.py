@@ -43,11 +43,12 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "active": 5.0,
         "power": 0.0,
         "correlation": 0.0,
+        "l0": None,
     }
     | {"hierarchy": False, "planted": None, "recipe": list(RECIPES), "width": None, "tokens": "2M"},
 }
 POOL, MEASURED = 2**19, 2**15  # samples that recovery trains on, again and again; and scores on
-TOO_DENSE = 4  # times the true L0, to show reconstruction without recovery
+TOO_DENSE = 4  # times the recipes' L0, to show reconstruction without recovery
 
 
 def toy(
@@ -218,7 +219,7 @@ def _recovery(
     require_memory(size, torch.device("cpu"), "Recovery", "Plant fewer --features or --dimensions.")
     values = planted.sample(MEASURED, chance)
     true_l0 = float((values > 0).sum(1).float().mean())
-    check_l0(l0 := max(1, round(true_l0)), min(widths))
+    check_l0(l0 := settings["l0"] or max(1, round(true_l0)), min(widths))
 
     def work() -> Recovery:
         h, notes = planted.activations(min(tokens, POOL), chance).to(device), []
