@@ -64,9 +64,9 @@ def in_order(points: np.ndarray) -> bool:
 @dataclass(frozen=True)
 class Ring:
     """`share` is what a circle in the list's order explains, and `chance` how often a random order
-    does as well. `closing` is the distance from the last word to the first: 0 is that of
-    neighbours, and 1 that of other pairs. `planes` are ranked; `ordered` names those in which the
-    words go round in order."""
+    does as well. `closing` is the distance from the last word to the first: 0 up to the longest
+    other step, and 1 from the mean of other pairs on. `planes` are ranked; `ordered` names those
+    in which the words go round in order."""
 
     share: Estimate
     null_share: float
@@ -95,7 +95,7 @@ class Ring:
         drawn = (h[chance.integers(frames, size=frames)].mean(0) for _ in range(200))
         half = Z * float(np.std([circular_share(one @ one.T) for one in drawn]))
         distances = squareform(pdist(means))
-        near = distances.diagonal(1).mean()
+        near = distances.diagonal(1).max()
         far = distances[np.triu_indices(count, 2)]
         far = (far.sum() - distances[0, -1]) / (len(far) - 1)
         planes = [
@@ -105,7 +105,7 @@ class Ring:
             Estimate(share, max(0, share - half), min(1, share + half), frames),
             float(shuffled.mean()),
             (1 + int((shuffled >= share - 1e-9).sum())) / (1 + ORDERS),
-            float((distances[0, -1] - near) / (far - near)) if far > near else 1.0,
+            float(np.interp(distances[0, -1], [near, max(near, far)], [0, 1])),
             sorted(planes, key=lambda plane: -plane.indices.own),
             [p.first for p in planes if in_order(points[..., p.first - 1 : p.first + 1].mean(0))],
         )

@@ -28,8 +28,7 @@ def of_probe(found: Probing) -> dict[str, Evidence]:
     readable = Evidence(
         _answer(_reads(found)),
         f"A linear probe, with {found.pooling} pooling, leads the majority class by "
-        f"{leads['majority']:+.2f} on held-out texts, "
-        f"with an AUROC of {found.auroc:.2f}.",
+        f"{leads['majority']:+.2f} on held-out texts, with an AUROC of {found.auroc:.2f}.",
         own | accuracies["majority"],
         "Accuracy",
         more=page,
@@ -63,8 +62,7 @@ def of_probe(found: Probing) -> dict[str, Evidence]:
         transfers = Evidence(
             "yes" if passed == len(files) else "unclear" if passed else "no",
             "The same probe clearly beats the majority class, or has an AUROC above 0.7, on "
-            f"{passed} of {len(files)} other "
-            "file(s).",
+            f"{passed} of {len(files)} other file(s).",
             {name: t.accuracy for name, t in named.items()}
             | {
                 f"{i}. majority class": t.baselines["majority"].accuracy

@@ -13,7 +13,7 @@ from unmix.core.direction import Direction
 from unmix.core.display import cell
 from unmix.core.stats import Estimate
 from unmix.reports.figures import OURS, RANDOM, SECOND
-from unmix.reports.sheet import Section, Sheet, heat, intervals
+from unmix.reports.sheet import Section, Sheet, heat, intervals, key
 
 EFFECT = "Share of the way from the base's answer to the other"
 VERDICTS = {
@@ -46,7 +46,7 @@ class Map:
     def figure(self) -> Figure:
         values = np.array([[e.value if e else np.nan for e in row] for row in self.effects])
         axes = (figure := Figure((8, 1.7 + 0.15 * len(values)))).subplots()
-        figure.colorbar(heat(axes, values, np.nanmax(np.abs(values)) or 1), label="Effect")
+        key(figure, heat(axes, values, np.nanmax(np.abs(values)) or 1), label="Effect")
         turn: dict[str, Any] = (
             {}
             if self.kind == "heads"
@@ -113,10 +113,10 @@ class Patching(Sheet):
     @property
     def conclusion(self) -> str:
         if found := self.subspace:
-            how = {"yes": "carries", "no": "does not carry", "unclear": "may carry"}
+            how = {"yes": "moves", "no": "hardly moves", "unclear": "may move"}
             return (
-                f"The subspace at {found.site} {how[found.contest.answer(LEAST)]} the answer. "
-                + carried(found)
+                f"A patch of the subspace at {found.site} {how[found.contest.answer(LEAST)]} the "
+                "answer. " + carried(found)
             )
         best = "; ".join(f"{name}, {e:.2f}" for one in self.maps for name, e in one.strongest(1))
         return (
@@ -210,10 +210,8 @@ class Attributed(Sheet):
         return (
             f"The logit difference is {self.difference.value:.2f}. Ablation confirms "
             f"{len(self.confirmed)} of the {len(self.causes)} latents that the gradient ranks "
-            "first; "
-            f"latent {first.latent} matters most, at {first.ablated.value:+.2f}. What the "
-            "dictionary "
-            f"fails to reconstruct gives {self.error.ablated.value:+.2f}."
+            f"first; latent {first.latent} matters most, at {first.ablated.value:+.2f}. What the "
+            f"dictionary fails to reconstruct gives {self.error.ablated.value:+.2f}."
         )
 
     def sections(self) -> list[Section]:

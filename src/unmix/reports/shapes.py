@@ -20,7 +20,7 @@ from unmix.geometry.concepts import Concept
 from unmix.geometry.indices import Plane
 from unmix.geometry.search import LEAST, Shape
 from unmix.reports.figures import RANDOM
-from unmix.reports.sheet import Section, Sheet, heat, intervals
+from unmix.reports.sheet import Section, Sheet, heat, intervals, key
 
 INDICES = ["Separability, bits", "Null", "Mixture", "Null", "Score"]
 READING = (
@@ -83,7 +83,7 @@ class WordShapes(Sheet):
     def used(self) -> str:
         if not (use := self.use):
             return "Whether the model uses it was not tested: give questions as --ask."
-        circled, *_, whole, _ = use.follows.values()
+        circled, _, shuffled, _, whole, _ = use.follows.values()
         if use.solved.low <= 1 / len(self.words):
             return (
                 f"The model gets only {use.solved.value:.0%} of the questions right, which is not "
@@ -93,7 +93,7 @@ class WordShapes(Sheet):
             f"Moved round the circle, the answer follows {circled:.0%} of the time, against "
             f"{whole.value:.0%} when the whole site is patched. That is "
         )
-        null = "for a circle fitted to the words in a shuffled order"
+        null = f"the {shuffled.value:.0%} for a circle fitted to the words in a shuffled order"
         if use.lead.low <= 0:
             return (
                 f"{said}not clearly more than {null}, so it does not show that the circle is used."
@@ -123,12 +123,10 @@ class WordShapes(Sheet):
         ring = self.ring
         text = (
             f"A circle in the list's order explains {ring.share:.0%} of the variance between the "
-            "words, "
-            f"and {ring.null_share:.0%} in a random order (p = {ring.chance:.2g}). The distance "
-            "from "
-            f"the last word to the first is {ring.closing:.2f}, where neighbours have 0 and other "
-            "pairs 1. Each dot is a word in "
-            f"one of {ring.share.n} frames."
+            f"words, and {ring.null_share:.0%} in a random order (p = {ring.chance:.2g}). The "
+            f"distance from the last word to the first is {ring.closing:.2f}, where the longest "
+            f"other step has 0 and other pairs 1. Each dot is a word in one of {ring.share.n} "
+            "frames."
         )
         rows = [[p.axes, "in order" * (p.first in ring.ordered), *_indices(p)] for p in ring.planes]
         found = [
@@ -303,9 +301,8 @@ class ConceptShapes(Sheet):
         ]
         text = (
             "Each pair is left out in turn. The AUROC sets its projection against random pairs', "
-            "so chance is 0.5. "
-            "An analogy adds the other pairs' mean difference to the first word, and is right if "
-            "the nearest other token is the second."
+            "so chance is 0.5. An analogy adds the other pairs' mean difference to the first "
+            "word, and is right if the nearest other token is the second."
         )
         files = [[c.name, self.file(c.name).as_posix()] for c in self.concepts]
         return [
@@ -345,5 +342,5 @@ class ConceptShapes(Sheet):
                 parse_math=False,
             )
         panels[0].set_yticks(range(len(names)), names, parse_math=False)
-        figure.colorbar(drawn, ax=panels, shrink=0.8)
+        key(figure, drawn, ax=panels, shrink=0.8)
         return figure

@@ -22,7 +22,7 @@ from unmix.reports.page import TEMPLATES
 
 # Clear in the middle, so that it reads on light and dark paper.
 SIGNED = LinearSegmentedColormap.from_list(
-    "signed", [(0, SECOND), (0.5, SECOND + "00"), (0.5, "#3b76e800"), (1, "#3b76e8")]
+    "signed", [(0, SECOND), (0.5, SECOND + "00"), (0.5, "#3b76e800"), (1, "#3b76e8")], 63
 )
 
 
@@ -122,6 +122,12 @@ def intervals(
     axes.grid(axis="x", linewidth=0.6)
     axes.set_axisbelow(True)
     return figure
+
+
+def key(figure: Figure, matrix: Any, **options: Any) -> None:
+    """A colour bar in vectors, since the page loads no images."""
+    bar: Any = figure.colorbar(matrix, **options)
+    bar.solids.set_rasterized(False)
 
 
 def heat(axes: Axes, values: Any, most: float) -> Any:

@@ -49,10 +49,9 @@ class Worked(Sheet):
     def conclusion(self) -> str:
         return (
             "Superposition beats dropping a feature while each is active under "
-            f"{self.break_even:.3f} "
-            "of the time, and only with the ReLU, which clips the interference. Each feature has "
-            f"{self.dimensionality:.3f} of a dimension. These figures are exact, and so have no "
-            "intervals."
+            f"{self.break_even:.3f} of the time, and only with the ReLU, which clips the "
+            f"interference. Each feature has {self.dimensionality:.3f} of a dimension. These "
+            "figures are exact, and so have no intervals."
         )
 
     def sections(self) -> list[Section]:
