@@ -82,8 +82,9 @@ def of_probe(found: Probing) -> dict[str, Evidence]:
 def of_steering(found: Steering) -> Evidence:
     gain = found.conditions["unedited"].lead
     names = ["steered", "unedited", "null", "prompted"]
+    answer = _answer(found.beats_null and bool(gain and gain.low > LEAST_MOVE))
     return Evidence(
-        _answer(found.beats_null and bool(gain and gain.low > LEAST_MOVE)),
+        "unclear" if gain and gain.low <= LEAST_MOVE < gain.value else answer,
         f"{found.conclusion} The effect: {found.measure[0].lower()}{found.measure[1:]}.",
         {CONDITIONS[name]: found.conditions[name].effect for name in names},
         "Effect",
