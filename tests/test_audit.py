@@ -1,5 +1,6 @@
 """Audits and subspace patches on networks where the truth is known, and audits of a latent."""
 
+import copy
 import json
 
 import planted
@@ -161,3 +162,24 @@ def test_what_does_not_apply_is_left_untested(tmp_path):
         tiny.model(), data=unmix.Labelled(letters, [c.isalpha() for c in letters]), out=tmp_path
     )
     assert "more than one token" in found.evidence["needed"].text
+    other = unmix.audit(tiny.encoder(), data=tiny.labelled(80), out=tmp_path / "encoder")
+    assert "predicts the next word" in other.evidence["needed"].text
+
+
+def test_a_chat_is_probed_on_the_tokens_that_the_other_tests_read(tmp_path):
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.chat_template = "{{ messages[0].content }}{{ ' so\n' if add_generation_prompt }}"
+    model = unmix.Model(tiny.model().module, tokenizer)
+    unmix.audit(
+        model, data=tiny.labelled(80), chat=True, site="resid_post.0", samples=16, out=tmp_path
+    )
+    texts = json.loads((tmp_path / "probe/sides.json").read_text("utf-8"))["texts"]
+    assert all(text.endswith(" so\n") for text in texts)
+
+
+def test_maps_beside_a_subspace_take_fewer_pairs_than_it_does(tmp_path):
+    model, pairs = planted.network("used", 0), planted.pairs("used", 60, 0)
+    found = unmix.patch(
+        model, pairs=pairs, direction=planted.bridge(), maps="resid_pre", out=tmp_path
+    )
+    assert found.subspace.own.effect.n == 60 and found.maps[0].effects[0][-1].n == 16

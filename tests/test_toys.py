@@ -162,3 +162,9 @@ def test_the_geometry_experiment_has_its_plateaus(tmp_path):
 def test_topk_and_l1_recover_512_features(tmp_path):
     found = unmix.toy("recovery", recipe=["topk", "l1"], out=tmp_path)
     assert all(one.cosine.high >= 0.99 and one.cosine.value > 0.98 for one in found.recipes)
+
+
+def test_merging_correlated_features_in_a_linear_model_is_not_superposition(tmp_path):
+    sets = {"correlated": ["0,1", "2,3"], "features": 4, "density": [0.3, 0.1]}
+    found = unmix.toy("sparsity", linear=True, steps=600, starts=2, out=tmp_path, **sets)
+    assert all(m.loss.value == pytest.approx(m.baseline, rel=0.05) for m in found.models)
