@@ -257,7 +257,7 @@ def test_attribute_ranks_latents_ablates_them_and_links_their_pages(
         float(change[before.argmax()] - change.mean()), abs=1e-4
     )
     assert first["link"] == f"{finished.report.as_uri()}#{first['latent']}"
-    assert first["link"] in (tmp_path / "report.html").read_text("utf-8")
+    assert f"report.html#{first['latent']}" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_a_direction_is_saved_and_can_be_generated_with(tmp_path):
