@@ -1,6 +1,6 @@
 """Which latents an output comes from: estimated from one gradient, then checked by ablation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,11 +42,11 @@ class Attribution:
         # A transcoder's input must be computed again, even if it is a block's output.
         self.start = None if dictionary.origin.transcodes else self.reads
 
-    def _batches(self, what: str) -> Sequence[Passes]:
+    def _batches(self, what: str) -> Iterable[Passes]:
         parts = list(chunks(self.model, self.prompts, 32))
         sites = [self.reads, self.writes]
         found = (Passes(self.model, self.prompts[p], self.answers[p], sites) for p in parts)
-        return track(found, what, len(parts))  # type: ignore[return-value]
+        return track(found, what, len(parts))
 
     def estimated(self) -> Estimated:
         """Gradient times activation, summed over positions."""

@@ -21,7 +21,6 @@ from unmix.studies.folder import Device, RunFolder
 from unmix.studies.options import MAX_SEED
 from unmix.studies.patch import sampled, styled
 from unmix.studies.sheets import named, study, unedited
-from unmix.surveys.survey import Survey
 
 MAX_PROMPTS = 256
 
@@ -116,7 +115,7 @@ def _verified(
         notes.append(
             "The model does not clearly prefer this answer, so there may be little to explain."
         )
-    survey = Survey.load(run.path) if run.surveys[0].exists() else None
+    survey = run.load_survey()
     causes = [
         Cause(
             latent,

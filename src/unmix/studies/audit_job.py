@@ -32,7 +32,6 @@ from unmix.studies.probe import probe
 from unmix.studies.steer import steer
 from unmix.studies.steer_job import NoSetting
 from unmix.studies.steer_options import EffectOptions
-from unmix.surveys.survey import Survey
 
 FITTED_TOKENS = 20_000
 ASK = "Give --data with --ask and --answers"
@@ -326,7 +325,7 @@ class AuditJob:
         dictionaries = run.load_dictionaries(self.model.device)
         pooling = "last" if self.options.answers else "max"
         own, random = matches(self.model, dictionaries, pooling, sides, self.inputs.latent)
-        survey = Survey.load(run.path) if run.surveys[0].exists() else None
+        survey = run.load_survey()
         words = {m.latent: survey.fires_on(m.latent)[:2] if survey else [] for m in own}
         links = [run.link(one.latent) for one in own]
         return evidence.of_matches(own, random[:1], words, links, self.fit.positive is not None)

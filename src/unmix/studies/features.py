@@ -14,7 +14,6 @@ from unmix.core.options import count
 from unmix.inputs.model import Model
 from unmix.studies.folder import Device, RunFolder
 from unmix.studies.options import MAX_WIDTH
-from unmix.surveys.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def features(
         raise UnmixError("The text is empty.")
     model = run.load_model(model, device)
     dictionary = Dictionary.load(run.path, model.device)
-    survey = Survey.load(run.path) if run.surveys[0].exists() else None
+    survey = run.load_survey()
     read = [_read(model, dictionary, one) for one in texts]
     peaks = [codes.amax(0) for _, codes, _ in read]
 

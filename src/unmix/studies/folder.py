@@ -27,6 +27,7 @@ from unmix.inputs.sources import RUN_RECORD
 from unmix.reports.results import Training
 from unmix.studies.budget import Budget
 from unmix.surveys.survey import FILE as SURVEY
+from unmix.surveys.survey import Survey
 
 MEMBERS = "dictionaries"
 STUDIES = ("train", "probe", "steer", "patch", "attribute", "audit", "toy", "shapes")
@@ -149,6 +150,9 @@ class RunFolder:
         self.claim_study("train", settings, has_work=(has_work := any(map(Path.exists, kept))))
         if not has_work and self.home is self:  # an abandoned start, perhaps with other settings
             shutil.rmtree(self.cache, ignore_errors=True)
+
+    def load_survey(self) -> Survey | None:
+        return Survey.load(self.path) if self.surveys[0].exists() else None
 
     def link(self, latent: int) -> str | None:
         """The address of a latent's page, if there is one."""

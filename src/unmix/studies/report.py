@@ -25,8 +25,13 @@ from unmix.studies.folder import RunFolder
 from unmix.surveys.survey import Survey
 
 # The module of each kind of result.json. The names are part of the file format.
-SHEETS = {"Patching": "patching", "Attributed": "patching", "Audit": "audit"}
-SHEETS |= dict.fromkeys(["Worked", "Sparsity", "Phases", "Plateaus", "Recovery"], "toys")
+SHEETS = {
+    "Patching": "patching",
+    "Attributed": "patching",
+    "Audit": "audit",
+    "Recovery": "recovery",
+}
+SHEETS |= dict.fromkeys(["Worked", "Sparsity", "Phases", "Plateaus"], "toys")
 SHEETS |= dict.fromkeys(["WordShapes", "FoundShapes", "ConceptShapes"], "shapes")
 
 

@@ -17,8 +17,9 @@ from unmix.geometry import superposition
 from unmix.geometry.indices import mixture
 from unmix.geometry.recovery import Planted, Recovered, trained
 from unmix.geometry.superposition import Toys, World, dimensionality, exact_loss
+from unmix.reports.recovery import Recovery
 from unmix.reports.sheet import Sheet
-from unmix.reports.toys import Phases, Plateaus, Recovery, Sparsity, Toy, Worked
+from unmix.reports.toys import Phases, Plateaus, Sparsity, Toy, Worked
 from unmix.studies.folder import Device, RunFolder
 from unmix.studies.geometry_options import ToyOptions
 from unmix.studies.options import MAX_SEED, MAX_TOKENS, check_l0
