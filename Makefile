@@ -1,8 +1,9 @@
 # Every target sets up what it needs. Only Python 3.11+ and make are assumed.
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS := -n auto --maxprocesses 4 --dist loadgroup --durations 10
 
-.PHONY: demo test test-slow test-oldest bench bench-demo
+.PHONY: demo test test-slow test-findings test-oldest bench bench-demo
 
 demo: .venv/.demo
 	$(BIN)/unmix demo
@@ -12,11 +13,14 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest $(WORKERS)
 
 test-slow: .venv/.dev .venv-peers/.steering
 	.venv-peers/bin/pytest -m peers tests/test_peers.py
-	$(BIN)/pytest -m slow --durations=10
+	$(BIN)/pytest -m slow $(WORKERS)
+
+test-findings: .venv/.dev
+	$(BIN)/pytest -m findings $(WORKERS)
 
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/pytest

@@ -7,6 +7,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 import tiny
+import torch
 from server import Server
 
 import unmix
@@ -15,6 +16,10 @@ hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=40, deadline=None, database=None
 )
 hypothesis.settings.load_profile("quick")
+
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # they share the cores
+    torch.set_num_threads(max(1, os.cpu_count() // int(workers)))
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
 
 SMALL = {"width": 256, "l0": 4, "tokens": 60_000, "context": 32}
 KEY = "sk-made-up-for-tests"

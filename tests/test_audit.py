@@ -42,7 +42,7 @@ def audited(kind, seed, out, **options):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(i, marks=pytest.mark.slow) for i in range(1, 5))]
+    "seed", [0, *(pytest.param(i, marks=pytest.mark.findings) for i in range(1, 5))]
 )
 @pytest.mark.parametrize("kind", ANSWERS)
 def test_an_audit_tells_the_four_networks_apart(kind, seed, tmp_path):

@@ -280,7 +280,7 @@ def test_gpt2s_logit_difference_on_the_reference_prompts(real_model):
     assert [found.base.mean(), found.source.mean()] == pytest.approx([3.5519, -3.5519], abs=2e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.findings
 @pytest.mark.parametrize(
     ("site", "verdict"), [("mlp_hidden.8", "illusion"), ("resid_post.8", "not tested")]
 )

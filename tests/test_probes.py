@@ -231,7 +231,7 @@ def test_mistakes_are_refused_before_any_work(tmp_path, options, message):
     assert not (tmp_path / "a").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.findings
 def test_gpt2_reads_sentiment_as_scikit_learn_does_and_shuffled_labels_not_at_all(
     data, real_model, tmp_path
 ):
@@ -255,7 +255,7 @@ def test_gpt2_reads_sentiment_as_scikit_learn_does_and_shuffled_labels_not_at_al
     assert abs(job(model, shuffled).run(tmp_path)[1].accuracy.value - 0.5) < 0.07
 
 
-@pytest.mark.slow
+@pytest.mark.findings
 def test_bert_has_parts_of_speech_that_a_linear_probe_cannot_memorise(data, real_model, tmp_path):
     file = data / "probes/ud_english_ewt/en_ewt-ud-dev.conllu.gz"
     options = {"kind": ["linear", "mlp"], "site": "resid_post.2", "l2": 10}

@@ -62,7 +62,7 @@ def circle_comes_first(seed):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.findings
 def test_the_search_ranks_a_planted_circle_above_planted_lines():
     assert sum(map(circle_comes_first, range(6, 11))) >= 3
 
@@ -115,7 +115,7 @@ def adder(count, seed, steps=2500, sums=True):
     return model, words, frames
 
 
-@pytest.mark.slow
+@pytest.mark.findings
 def test_a_network_that_adds_follows_its_activation_round_its_circles(tmp_path):
     """Training is chaotic, and a network may spread itself over too many circles to single out."""
     for seed in range(3):
@@ -131,7 +131,7 @@ def test_a_network_that_adds_follows_its_activation_round_its_circles(tmp_path):
     assert "so the model reads the circle" in found.conclusion
 
 
-@pytest.mark.slow
+@pytest.mark.findings
 def test_a_network_that_looks_its_answers_up_is_not_said_to_read_a_circle(tmp_path):
     model, words, frames = adder(13, 0, steps=300, sums=False)
     found = unmix.shapes(
@@ -212,7 +212,7 @@ def test_mistakes_are_refused_before_any_work(tmp_path, options, message):
     assert not (tmp_path / "a").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.findings
 @pytest.mark.parametrize("words", ["weekdays", "months"])
 def test_gpt2_has_the_calendar_going_round_in_order(real_model, tmp_path, words):
     found = unmix.shapes(real_model("openai-community/gpt2"), words=words, out=tmp_path)

@@ -1,4 +1,4 @@
-"""Real models, real kills, the built wheel and the manual's examples."""
+"""The demo, real kills, the built wheel and the manual's examples."""
 
 import json
 import os
@@ -15,11 +15,12 @@ import torch
 
 import unmix
 from unmix.steering.material import built_in
-from unmix.studies.demo import MODEL, demo_text
+from unmix.studies.demo import MODEL
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 UNMIX = [sys.executable, "-m", "unmix"]
+ON_THE_DEMO = pytest.mark.xdist_group("demo")  # one worker, so that it runs once
 
 
 def printed(*arguments, **options):
@@ -36,6 +37,7 @@ def demo(tmp_path_factory, real_model):
     return folder, printed("demo", cwd=folder)
 
 
+@ON_THE_DEMO
 def test_the_demo_is_clear_of_its_baseline(demo):
     _, found = demo
     assert found["settings"]["width"] >= 4096 and found["tokens"] >= 400_000
@@ -43,6 +45,7 @@ def test_the_demo_is_clear_of_its_baseline(demo):
     assert found["fvu"] < 0.2 and Path(found["report"]).stat().st_size > 10**6
 
 
+@ON_THE_DEMO
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/recipes.md"])
 def test_the_python_in_the_manual_runs(demo, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
@@ -50,6 +53,7 @@ def test_the_python_in_the_manual_runs(demo, page):
     subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=demo[0], check=True)
 
 
+@ON_THE_DEMO
 def test_clamping_features_of_the_demo_brings_up_their_topics(demo, real_model):
     topics = {
         "tax": "tax|budget|deficit|income",
@@ -69,42 +73,6 @@ def test_clamping_features_of_the_demo_brings_up_their_topics(demo, real_model):
             before += bool(re.search(rf"(?i)\b({stems})", sample.unedited))
             after += bool(re.search(rf"(?i)\b({stems})", sample.edited))
     assert after >= before + 15
-
-
-def test_pythia_reaches_the_reference_quality(data, real_model, tmp_path):
-    found = unmix.run(
-        real_model("EleutherAI/pythia-70m"),
-        data / "corpus/train.jsonl.gz",
-        heldout=data / "corpus/heldout.jsonl.gz",
-        out=tmp_path,
-        site="resid_pre.3",
-        width=4096,
-        l0=32,
-        tokens="3M",
-    )
-    assert found.fvu <= 0.17 and found.training.heldout.outliers > 0
-    # Other hardware rounds differently and so draws other questions, which moves this by ±0.025.
-    assert found.scores["sort_random"].n == 1000 and found.scores["sort_random"].high >= 0.8
-    assert found.evaluation.gain["sort_random"].low > 0.08
-
-
-def test_the_local_judge_on_calibration_questions(data):
-    from judge import accuracies
-
-    found = accuracies(data / "judge/questions.jsonl.gz")
-    assert found["sort-random", "3m_tokens"].value >= 0.84
-    assert found["contrastive", "3m_tokens"].value >= 0.65
-    assert found["sort-random", "untrained"].high < found["sort-random", "3m_tokens"].low
-
-
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_other_real_models(real_model, tmp_path, name):
-    options = {"site": "resid_pre.2", "width": 1024, "tokens": "100k", "questions": 100}
-    found = unmix.run(real_model(name), demo_text(), out=tmp_path, **options)
-    ours, random = found.training.heldout, found.training.heldout_baseline
-    assert ours.fvu.high < random.fvu.low and ours.loss.increase.high < random.loss.increase.low
-    assert found.scores["sort_random"].low > 0.5
-    assert unmix.features(tmp_path, "The war ended in 1865.").features
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])

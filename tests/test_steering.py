@@ -302,7 +302,7 @@ def test_the_built_in_lists_have_no_repeats():
         assert len(set(built_in(name))) == size
 
 
-@pytest.mark.slow
+@pytest.mark.findings
 def test_gpt2_is_steered_to_good_reviews(data, real_model, tmp_path):
     found = unmix.steer(
         real_model("openai-community/gpt2"),

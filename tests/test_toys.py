@@ -151,14 +151,14 @@ def test_mistakes_are_refused_before_any_work(tmp_path, experiment, options, mes
     assert not (tmp_path / "a").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.findings
 def test_the_geometry_experiment_has_its_plateaus(tmp_path):
     found = unmix.toy("geometry", out=tmp_path)
     narrow = found.counts["2/3"], found.counts["2/5"]  # rounding can tip these either way
     assert "1/2" in found.plateaus and all(on >= max(3, 1.5 * beside) for on, beside in narrow)
 
 
-@pytest.mark.slow
+@pytest.mark.findings
 def test_topk_and_l1_recover_512_features(tmp_path):
     found = unmix.toy("recovery", recipe=["topk", "l1"], out=tmp_path)
     assert all(one.cosine.high >= 0.99 and one.cosine.value > 0.98 for one in found.recipes)
