@@ -16,7 +16,7 @@ test: .venv/.dev
 	$(BIN)/pytest $(WORKERS)
 
 test-slow: .venv/.dev .venv-peers/.steering
-	.venv-peers/bin/pytest -m peers tests/test_peers.py
+	.venv-peers/bin/pytest -m peers tests/test_peer*.py
 	$(BIN)/pytest -m slow $(WORKERS)
 
 test-findings: .venv/.dev

@@ -11,6 +11,7 @@ import torch
 from server import Server
 
 import unmix
+from unmix.cli import main
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=40, deadline=None, database=None
@@ -24,6 +25,14 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # they share the cor
 SMALL = {"width": 256, "l0": 4, "tokens": 60_000, "context": 32}
 KEY = "sk-made-up-for-tests"
 HOSTILE = "</script><img src=x onerror=window.hit=1><!--"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a costly fixture go to one worker, so that it is made once."""
+    for item in items:
+        for name in {"compared", "demo"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(name))
 
 
 def missing(what):
@@ -57,6 +66,21 @@ def server(monkeypatch):
             monkeypatch.setenv(f"{service}_BASE_URL", server.url + path)
             monkeypatch.setenv(f"{service}_API_KEY", KEY)
         yield server
+
+
+@pytest.fixture
+def command(capsys):
+    def call(*arguments, status=0):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+            assert status == 0
+        except SystemExit as stop:
+            assert stop.code == status, capsys.readouterr().err
+        printed = capsys.readouterr()
+        return printed.err if status else printed.out
+
+    return call
 
 
 @pytest.fixture

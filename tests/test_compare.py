@@ -74,7 +74,7 @@ def test_another_judge_needs_no_training_or_survey(compared, pairs_file, tmp_pat
 
     home = shutil.copytree(compared.report.parent, tmp_path / "moved here")
     monkeypatch.setattr(Trainer, "step", None)
-    monkeypatch.setattr("unmix.studies.survey.survey_all", None)
+    monkeypatch.setattr("unmix.studies.survey.gather", None)
     again = unmix.evaluate(home, judge=Contrary(), pairs=pairs_file, questions=60)
     for before, after in zip(compared.measured, again.measured, strict=True):
         if before.estimate("sort_random"):

@@ -93,3 +93,14 @@ def test_wrong_activations_are_refused():
         tiny.dictionary().encode(torch.zeros(3, 5))
     with pytest.raises(UnmixError, match="NaN"):
         tiny.dictionary().encode(torch.full((3, tiny.N), torch.nan))
+
+
+def test_a_wide_dictionary_finds_close_neighbours_without_comparing_all_pairs(monkeypatch):
+    monkeypatch.setattr("unmix.core.dictionary.ALL_PAIRS", 1000)
+    monkeypatch.setattr("unmix.core.nearest.CELL", 16)
+    sae = tiny.dictionary(width=4000)
+    sae.decoder[1::2] = sae.decoder[::2] + 0.5 * sae.decoder[1::2]
+    (cosines, latents), exact = sae.neighbours(4), sae.neighbours(4, range(4000))
+    assert (exact[1][:, 0] == torch.arange(4000) ^ 1).float().mean() > 0.99
+    assert (latents[:, 0] == exact[1][:, 0]).float().mean() > 0.98
+    assert not torch.equal(latents, exact[1]) and (cosines <= exact[0] + 1e-6).all()

@@ -102,7 +102,7 @@ def test_a_trained_dictionary_is_readable_and_reconstructs_better(finished):
 def test_sort_queries_do_not_leak(finished, heldout, exact, nearest):
     sae, model = finished.dictionary, heldout.model
     features = Features(Survey.load(finished.report.parent))
-    sort = Sort(features, Firings.of([sae], heldout)[0], model.tokenizer)
+    sort = Sort(sae, features, Firings.of([sae], heldout)[0], model.tokenizer)
     trials, _ = sort.trials(70, seed=0, nearest=nearest)
     assert len(trials) == 70 and sum(trial.answer == 1 for trial in trials) == 35
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from unmix.core import hardware, ops
+from unmix.core import hardware, nearest, ops
 
 DEVICE = "cpu" if tiny.DEVICE.type == "mps" else tiny.DEVICE  # MPS has no float64
 
@@ -60,7 +60,7 @@ def test_batch_top_k_is_exact_whatever_the_guess(k, guess):
 def test_ranked_equals_topk_on_negative_products():
     queries, keys = torch.rand(9, 4), -torch.rand(1001, 4)
     assert_close(
-        ops.ranked(queries.to(DEVICE), keys.to(DEVICE), 5), tuple((queries @ keys.T).topk(5))
+        nearest.ranked(queries.to(DEVICE), keys.to(DEVICE), 5), tuple((queries @ keys.T).topk(5))
     )
 
 

@@ -70,6 +70,27 @@ def test_a_link_opens_a_latent_with_its_examples(page, finished, survey):
     expect(page.locator("#feature h1")).to_have_text(f"Latent {latent}")
 
 
+def test_a_wide_report_loads_only_the_pages_that_are_opened(browser, folder, survey, monkeypatch):
+    monkeypatch.setattr("unmix.reports.browser.INLINE", 128)
+    path, latent = (
+        unmix.report(folder, out=folder / "a #1.html"),
+        128 + int(survey.counts[128:].argmax()),
+    )
+    page, asked = browser.new_page(), []
+    page.on("request", lambda request: asked.append(request.url.rpartition("/")[2]))
+    page.goto(f"{path.as_uri()}#{latent}")
+    first = page.locator("#feature .example .text").first
+    expect(first).to_have_text(survey.top(latent)[0].text.strip())
+    assert "1.js" in asked and not {"0.js", "search.js"} & set(asked)
+    page.fill("#search", survey.fires_on(latent)[0])
+    expect(page.locator("#found")).not_to_have_text("256 found")
+    expect(page.locator(f"#list a[href='#{latent}']")).to_have_count(1)
+    shutil.rmtree(folder / "a #1-data")
+    page.reload()
+    expect(page.locator(".caution").first).to_contain_text("must stay beside this file")
+    page.close()
+
+
 def test_search_and_sorting(page, survey):
     page.click("#to-features")
     first = page.locator("#list .row").first

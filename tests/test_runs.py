@@ -16,7 +16,6 @@ from conftest import SMALL
 import unmix
 from unmix import UnmixError
 from unmix.chat.log import Log
-from unmix.cli import main
 from unmix.core import hardware, store
 from unmix.core.options import count
 from unmix.judges.local import ENCODER
@@ -24,21 +23,6 @@ from unmix.studies.exam import StoredTrials
 from unmix.studies.folder import RunFolder
 
 FLAGS = [part for name, value in SMALL.items() for part in (f"--{name}", value)]
-
-
-@pytest.fixture
-def command(capsys):
-    def call(*arguments, status=0):
-        capsys.readouterr()
-        try:
-            main([str(argument) for argument in arguments])
-            assert status == 0
-        except SystemExit as stop:
-            assert stop.code == status, capsys.readouterr().err
-        printed = capsys.readouterr()
-        return printed.err if status else printed.out
-
-    return call
 
 
 def snapshot(folder):

@@ -20,7 +20,6 @@ from unmix.studies.demo import MODEL
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 UNMIX = [sys.executable, "-m", "unmix"]
-ON_THE_DEMO = pytest.mark.xdist_group("demo")  # one worker, so that it runs once
 
 
 def printed(*arguments, **options):
@@ -37,7 +36,6 @@ def demo(tmp_path_factory, real_model):
     return folder, printed("demo", cwd=folder)
 
 
-@ON_THE_DEMO
 def test_the_demo_is_clear_of_its_baseline(demo):
     _, found = demo
     assert found["settings"]["width"] >= 4096 and found["tokens"] >= 400_000
@@ -45,7 +43,6 @@ def test_the_demo_is_clear_of_its_baseline(demo):
     assert found["fvu"] < 0.2 and Path(found["report"]).stat().st_size > 10**6
 
 
-@ON_THE_DEMO
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/recipes.md"])
 def test_the_python_in_the_manual_runs(demo, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
@@ -53,7 +50,6 @@ def test_the_python_in_the_manual_runs(demo, page):
     subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=demo[0], check=True)
 
 
-@ON_THE_DEMO
 def test_clamping_features_of_the_demo_brings_up_their_topics(demo, real_model):
     topics = {
         "tax": "tax|budget|deficit|income",
@@ -84,9 +80,7 @@ def test_a_stopped_run_continues_to_the_same_result(
         return ["run", model_folder, "--text", text_file, "--out", out, *flags.split()]
 
     whole, out = printed(*arguments(tmp_path / "whole")), tmp_path / "stopped"
-    script = (
-        "import unmix.cli, unmix.training.engine as e; e.CHECKPOINT_SECONDS = 0; unmix.cli.main()"
-    )
+    script = "import unmix.cli, unmix.core.checkpoints as c; c.SECONDS = 0; unmix.cli.main()"
     for awaited in ("unmix.json", "checkpoint.safetensors", "training.json", "survey.safetensors"):
         process = subprocess.Popen(
             [sys.executable, "-c", script, *arguments(out)],

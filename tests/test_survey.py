@@ -13,11 +13,18 @@ from unmix.inputs import activations
 from unmix.inputs.activations import Captured
 from unmix.inputs.corpus import tokenise
 from unmix.inputs.sources import Source
-from unmix.surveys.firings import BEFORE
+from unmix.surveys.finishing import finish
+from unmix.surveys.firings import BEFORE, Firings
+from unmix.surveys.gathering import gather
 from unmix.surveys.survey import BANDS, BINS, TOP
-from unmix.surveys.tally import RUN_UP, survey_all
+from unmix.surveys.tally import RUN_UP, Tally
 
 SITE = Site("resid_pre", 1)
+
+
+def surveyed(model, sae, rows, folder):
+    (tally,) = gather([sae], Captured(model, [SITE], rows), 0, folder)
+    return finish(tally, model, sae, "text")
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +42,7 @@ def case(tmp_path_factory):
         sae = tiny.dictionary(site=SITE, cutoff=float(h.norm(dim=-1).quantile(0.9)))
         sae.encoder_bias[0] = -1000
         scored = (ids != 0) & sae.origin.usual(h).cpu()
-        (survey,) = survey_all(model, [sae], Captured(model, [SITE], rows), "text", seed=0)
+        survey = surveyed(model, sae, rows, folder)
     codes = sae.encode(h).to_dense().cpu() * scored[..., None]
     return SimpleNamespace(**locals())
 
@@ -101,10 +108,26 @@ def test_a_dead_latent_has_no_examples(case):
     assert case.survey.top(0) == case.survey.band(0, 0) == case.survey.fires_on(0) == []
 
 
-def test_a_dictionary_that_never_fires(case):
+def test_a_dictionary_that_never_fires(case, tmp_path):
     silent = replace(case.sae, encoder_bias=case.sae.encoder_bias - 10**4)
-    (survey,) = survey_all(case.model, [silent], Captured(case.model, [SITE], case.rows), "", 0)
+    survey = surveyed(case.model, silent, case.rows, tmp_path)
     assert survey.counts.sum() == 0 and survey.top(5) == []
+
+
+def test_merged_tallies_are_one_tally_of_all_the_text(case, exact, monkeypatch):
+    monkeypatch.setattr(activations, "BLOCK", 128)
+    whole, *parts = (Tally(64, torch.device("cpu")) for _ in range(4))
+    for i, block in enumerate(Captured(case.model, [SITE], case.rows)):
+        (firings,) = Firings.of([case.sae], [block])
+        for tally in (whole, parts[0 if i < 2 else 1 + i % 2]):
+            tally.add(firings, (0, i))
+    assert (parts[0].span != parts[1].span).any()
+    for part in parts[1:]:
+        parts[0].merge(part)
+    for name in ("tokens", "maximum", "span", "histogram", "tickets", "random_windows"):
+        assert torch.equal(getattr(parts[0], name), getattr(whole, name))
+    assert torch.equal(parts[0].values[..., BEFORE], whole.values[..., BEFORE])
+    assert torch.equal(parts[0].ids[:, TOP:], whole.ids[:, TOP:])
 
 
 def test_a_saved_survey_reloads(case, tmp_path):

@@ -100,7 +100,8 @@ def test_a_resumed_run_is_bit_exact(planted, tmp_path, monkeypatch, name):
                 raise KeyboardInterrupt
             return super().forward(x, y)
 
-    monkeypatch.setattr(engine, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("unmix.core.checkpoints.SECONDS", 0)
+    monkeypatch.setattr("unmix.core.checkpoints.SHARE", 1e9)
     first = trainer(planted[0], Stop, tmp_path / "checkpoint", auxk=True)[0]
     with pytest.raises(KeyboardInterrupt):
         fit(first, stored)
@@ -139,7 +140,8 @@ def test_a_diverging_run_keeps_its_last_good_checkpoint(planted, tmp_path, monke
             if step == 100:
                 self.decoder_bias[0] = torch.nan
 
-    monkeypatch.setattr(engine, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("unmix.core.checkpoints.SECONDS", 0)
+    monkeypatch.setattr("unmix.core.checkpoints.SHARE", 1e9)
     with pytest.raises(
         unmix.UnmixError, match=r"diverged at step 10\d.*from step [1-9].*last-good"
     ):

@@ -23,7 +23,9 @@ _EXPORTS = {
     "probes.monitor": ["Monitor"],
     "probes.probe": ["Probe"],
     "steering.levers": ["mean_difference"],
-    "studies.generate": ["export", "generate"],
+    "studies.export": ["export"],
+    "studies.generate": ["generate"],
+    "studies.importing": ["import_"],
     "studies.steer": ["steer"],
     "studies.attribute": ["attribute"],
     "studies.audit": ["audit"],
@@ -82,9 +84,10 @@ if TYPE_CHECKING:
     from unmix.studies.evaluate import evaluate as evaluate
     from unmix.studies.explain import explain as explain
     from unmix.studies.explain import self_explain as self_explain
+    from unmix.studies.export import export as export
     from unmix.studies.features import features as features
-    from unmix.studies.generate import export as export
     from unmix.studies.generate import generate as generate
+    from unmix.studies.importing import import_ as import_
     from unmix.studies.monitor import monitor as monitor
     from unmix.studies.patch import patch as patch
     from unmix.studies.probe import probe as probe

@@ -22,7 +22,10 @@ app = cyclopts.App(
 Flat = Parameter(name="*")
 Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object instead of tables.")]
 Seed = Annotated[int, Parameter(help="Seeds every random choice.")]
-Device = Annotated[str | None, Parameter(help="cpu, cuda or mps. Default: the best there is.")]
+Device = Annotated[
+    str | None,
+    Parameter(help="cpu, cuda or mps; cuda:0,cuda:1 spreads a model. Default: the best."),
+]
 Folder = Annotated[Path, Parameter(name="DIR", help="A run folder.")]
 Out = Annotated[Path, Parameter(help="The run folder to write, or to continue.")]
 Moved = Annotated[str | None, Parameter(help="Where the run's model is now, if it has moved.")]
@@ -39,6 +42,10 @@ Files = list[str] | None
 def show(result: Any, as_json: bool) -> None:
     from rich.console import Console
 
+    from unmix.core.display import FOLLOWS
+
+    if FOLLOWS:
+        return
     if as_json:
         print(result.to_json())
     else:

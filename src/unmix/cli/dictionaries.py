@@ -17,6 +17,7 @@ Eval = Annotated[EvalOptions, Flat]
 Data = Annotated[DataOptions, Flat]
 Sweep = Annotated[SweepOptions, Flat]
 DryRun = Annotated[bool, Parameter(help="Show the number of questions and their cost, and stop.")]
+Trial = Annotated[bool, Parameter(help="Estimate time, memory and disk, and stop.")]
 WRITER = "anthropic:MODEL, openai:MODEL or hf:MODEL"
 CHAT = ChatOptions()
 TRAIN, EVAL, DATA, SWEEP = TrainOptions(), EvalOptions(), DataOptions(), SweepOptions()
@@ -42,12 +43,16 @@ def run(
     scoring: Eval = EVAL,
     chat: Chat = CHAT,
     seed: Seed = 0,
+    dry_run: Trial = False,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Train, survey, evaluate and report."""
     options = vars(training) | vars(data) | vars(scoring) | vars(chat)
-    show(unmix.run(model, text, out=out, seed=seed, device=device, **options), as_json)
+    show(
+        unmix.run(model, text, out=out, seed=seed, dry_run=dry_run, device=device, **options),
+        as_json,
+    )
 
 
 @app.command(sort_key=2)
@@ -63,12 +68,16 @@ def train(
     training: Train = TRAIN,
     data: Data = DATA,
     seed: Seed = 0,
+    dry_run: Trial = False,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Train one dictionary and measure it on held-out text."""
     options = vars(training) | vars(data) | {"activations": activations}
-    show(unmix.train(model, text, out=out, seed=seed, device=device, **options), as_json)
+    show(
+        unmix.train(model, text, out=out, seed=seed, dry_run=dry_run, device=device, **options),
+        as_json,
+    )
 
 
 @app.command(sort_key=3)
@@ -84,12 +93,21 @@ def survey(
     out: Annotated[Path | None, Parameter(help="A new run folder, for a second survey.")] = None,
     model: Moved = None,
     seed: Annotated[int | None, Parameter(help="Seeds the draw of examples. Default: 0.")] = None,
+    dry_run: Trial = False,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Find what each latent fires on, by default in the training text."""
     found = unmix.survey(
-        folder, text, tokens=tokens, column=column, out=out, model=model, seed=seed, device=device
+        folder,
+        text,
+        tokens=tokens,
+        column=column,
+        out=out,
+        model=model,
+        seed=seed,
+        dry_run=dry_run,
+        device=device,
     )
     show(found, as_json)
 
@@ -210,9 +228,13 @@ def compare(
     scoring: Eval = EVAL,
     chat: Chat = CHAT,
     seed: Seed = 0,
+    dry_run: Trial = False,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Compare recipes at equal L0, with baselines and sanity checks of the scores."""
     options = vars(sweep) | vars(data) | vars(scoring) | vars(chat)
-    show(unmix.compare(model, text, out=out, seed=seed, device=device, **options), as_json)
+    show(
+        unmix.compare(model, text, out=out, seed=seed, dry_run=dry_run, device=device, **options),
+        as_json,
+    )

@@ -1,13 +1,12 @@
 """The commands that find edits and use them."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 import unmix
 from unmix.chat.options import ChatOptions
-from unmix.cli.app import MODEL, Chat, Device, Flat, Json, Moved, NewOut, Seed, app, show
+from unmix.cli.app import MODEL, Chat, Device, Flat, Json, NewOut, Seed, app, show
 from unmix.studies.options import SamplingOptions
 from unmix.studies.steer_options import EffectOptions, SourceOptions, SteerOptions
 
@@ -69,30 +68,3 @@ def generate(
     options |= {"ablate": ablate, "positions": positions, "samples": samples, "plain": plain}
     options |= vars(sampling)
     show(unmix.generate(model, prompts, edit=edit, seed=seed, device=device, **options), as_json)
-
-
-@app.command(sort_key=14)
-def export(
-    folder: Annotated[Path, Parameter(name="DIR", help=SAVED)],
-    /,
-    *,
-    format: Annotated[
-        str,
-        Parameter(
-            help="ablated: a transformers folder whose weights never write the direction. "
-            "gguf: a llama.cpp control vector."
-        ),
-    ],
-    out: Annotated[Path, Parameter(help="The new folder or file.")],
-    latent: Latent = None,
-    positive: Positive = None,
-    strength: Strength = 1.0,
-    model: Moved = None,
-    device: Device = None,
-    as_json: Json = False,
-) -> None:
-    """Write an edit in another program's format."""
-    options: dict[str, Any] = {"latent": latent, "positive": positive, "strength": strength}
-    show(
-        unmix.export(folder, format=format, out=out, model=model, device=device, **options), as_json
-    )

@@ -2,7 +2,8 @@
 
 import hashlib
 import operator
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -10,14 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unmix.core import ops, store
+from unmix.core import formats, nearest, ops, store
 from unmix.core.codes import Codes
 from unmix.core.direction import Direction, ModelId
 from unmix.core.errors import UnmixError
+from unmix.core.formats.foreign import Foreign
 from unmix.core.hardware import fast_dtype, pick_device
 from unmix.core.site import Site
 
 FILE = "dictionary.safetensors"
+ALL_PAIRS = 2**15  # the most latents among which every pair is compared
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Origin:
 
     A transcoder reads `site` and predicts another `output_site`. Tokens whose norm exceeds `cutoff`
     at the one, or `output_cutoff` at the other, are outliers: never trained on, scored or replaced.
+    One that is `mean_free` ignores each token's mean over dimensions, as LayerNorm does.
     """
 
     model: ModelId | None = None
@@ -35,6 +39,7 @@ class Origin:
     bos: bool = True
     cutoff: float | None = None
     output_cutoff: float | None = None
+    mean_free: bool = field(default=False, repr=False)
 
     @property
     def transcodes(self) -> bool:
@@ -44,6 +49,10 @@ class Origin:
     def target(self) -> Site | None:
         """The site that the decoder writes to."""
         return self.output_site or self.site
+
+    def wanted(self, h: Tensor) -> Tensor:
+        """The part of the target that the dictionary is meant to give back."""
+        return h - h.mean(-1, keepdim=True) if self.mean_free else h
 
     def usual(self, h: Tensor, output: Tensor | None = None) -> Tensor:
         """Which tokens of h [..., n] are not outliers, there or in a transcoder's `output`."""
@@ -90,8 +99,8 @@ class Dictionary:
     def site(self) -> Site:
         if self.origin.site is None:
             raise UnmixError(
-                "This dictionary was trained on a file of activations, so it has no model or site."
-                "\nTrain with a model and --text to survey, evaluate or edit with it."
+                "This dictionary has no model or site, as when it is from a file of activations."
+                "\nTrain with a model and --text, or import it with --model and --site."
             )
         return self.origin.site
 
@@ -155,11 +164,18 @@ class Dictionary:
             hashed.update(tensor.detach().cpu().contiguous().numpy().data)
         return hashed.hexdigest()
 
-    def neighbours(self, count: int) -> tuple[Tensor, Tensor]:
-        """Each latent's closest others by decoder cosine; see `ranked` for the two tensors."""
-        unit = F.normalize(self.decoder, dim=1)
-        cosines, latents = ops.ranked(unit, unit, min(count + 1, self.width))
-        itself = latents == torch.arange(self.width)[:, None]
+    def neighbours(self, count: int, of: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
+        """Cosines and numbers [latent, rank] of the closest other decoder rows.
+
+        For all the latents of a dictionary wider than `ALL_PAIRS`, the search is approximate.
+        """
+        unit, count = F.normalize(self.decoder, dim=1), min(count + 1, self.width)
+        own = torch.arange(self.width) if of is None else torch.tensor(of)
+        if of is None and self.width > ALL_PAIRS:
+            cosines, latents = nearest.roughly_ranked(unit, count)
+        else:
+            cosines, latents = nearest.ranked(unit[own], unit, count)
+        itself = latents == own[:, None]
         others = itself.int().argsort(dim=1, stable=True)[:, :-1]
         return cosines.gather(1, others), latents.gather(1, others)
 
@@ -199,12 +215,41 @@ class Dictionary:
         store.save_tensors(store.tensor_file(path, FILE), self.tensors(), self.header)
 
     @classmethod
-    def load(cls, path: str | Path, device: str | torch.device | None = None) -> "Dictionary":
-        """Read a run folder's dictionary or a saved file, to the accelerator if there is one."""
-        if not store.tensor_file(path, FILE).exists():
-            raise UnmixError(f"There is no dictionary at {path}. `unmix train` makes one.")
-        return cls.of(*store.load_tensors(store.tensor_file(path, FILE), Header)).to(
-            pick_device(device)
+    def load(
+        cls,
+        path: str | Path,
+        device: str | torch.device | None = None,
+        *,
+        scale: float | None = None,
+    ) -> "Dictionary":
+        """Read a run folder's dictionary or a saved file, to the accelerator if there is one.
+
+        Other tools' folders and hub repositories open too; only `unmix.import_` checks their fit.
+        """
+        file = store.tensor_file(path, FILE)
+        if file.exists() and file.name not in formats.READERS:
+            return cls.of(*store.load_tensors(file, Header)).to(pick_device(device))
+        return cls.imported(formats.read(path, scale)).to(pick_device(device))
+
+    @classmethod
+    def imported(cls, found: Foreign) -> "Dictionary":
+        site, output = (Site.parse(s) if s else None for s in (found.site, found.output_site))
+        origin = Origin(None, site, output, found.context, found.bos, mean_free=found.mean_free)
+        weights = found.encoder, found.encoder_bias, found.decoder, found.decoder_bias
+        return cls(*weights, found.k, found.threshold, found.kind, origin)
+
+    def exported(self) -> Foreign:
+        origin = self.origin
+        return Foreign(
+            self.recipe,
+            *(self.encoder, self.encoder_bias, self.decoder, self.decoder_bias),
+            *(self.k, self.threshold),
+            model=origin.model.short if origin.model else None,
+            site=str(origin.site) if origin.site else None,
+            output_site=str(origin.output_site) if origin.transcodes else None,
+            context=origin.context,
+            bos=origin.bos,
+            mean_free=origin.mean_free,
         )
 
     @classmethod

@@ -6,6 +6,7 @@ Users' text passes through here as plain text: never as markup or terminal contr
 import html
 import io
 import json
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,8 +26,9 @@ from unmix.core.errors import printable
 T = TypeVar("T")
 
 LOG_SECONDS = 60.0  # between lines of progress, where a bar cannot redraw itself
+FOLLOWS = os.environ.get("RANK", "0") != "0"  # under torchrun, only the first process speaks
 
-_errors = Console(stderr=True, force_jupyter=False)
+_errors = Console(stderr=True, force_jupyter=False, quiet=FOLLOWS)
 _bars: list[rich.progress.Progress] = []
 
 

@@ -23,7 +23,14 @@ _ONEDNN = (
 
 
 def pick_device(device: str | torch.device | None = None) -> torch.device:
-    """The named device, checked; by default the accelerator if there is one, else the CPU."""
+    """The named device, checked; by default the accelerator if there is one, else the CPU.
+
+    Under `torchrun`, each rank gets its own GPU. Of a list, this is the first.
+    """
+    if isinstance(device, str) and "," in device:
+        return pick_devices(device)[0]
+    if device in (None, "cuda") and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
+        device = f"cuda:{os.environ['LOCAL_RANK']}"
     if device is None:
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
@@ -33,6 +40,12 @@ def pick_device(device: str | torch.device | None = None) -> torch.device:
             f"Cannot use device '{device}': {first_line(error)}\n"
             "Pass --device cpu, cuda, cuda:N or mps, or leave it out."
         ) from error
+
+
+def pick_devices(devices: str | torch.device | None) -> list[torch.device]:
+    """One device, or several as "cuda:0,cuda:1"."""
+    names = [name.strip() for name in devices.split(",")] if isinstance(devices, str) else [devices]
+    return list(map(pick_device, names))
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -90,6 +103,12 @@ def free_memory(device: torch.device) -> int:
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
     return psutil.virtual_memory().available
+
+
+def used_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    return psutil.Process().memory_info().rss
 
 
 def waves(

@@ -8,25 +8,59 @@ Selection computes in the precision of the W it is given, and returns values in 
 """
 
 import math
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unmix.core import ranks
 from unmix.core.codes import Codes, Pattern
 from unmix.core.hardware import chunk_bytes, products
 
 CROWDED = 0.15  # the share of entries selected at which dense products win
 _SAME_SIZE_INT = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_split = ContextVar("split", default=False)
+
+P = ParamSpec("P")
+Selection = Callable[Concatenate[Tensor, P], Codes]
 
 
+@contextmanager
+def split_among_ranks() -> Iterator[None]:
+    """All ranks have the same x and W here, so each selects for its own share of the tokens."""
+    before = _split.set(ranks.count() > 1)
+    try:
+        yield
+    finally:
+        _split.reset(before)
+
+
+def _splittable(select: Selection[P]) -> Selection[P]:
+    @wraps(select)
+    def whole(x: Tensor, /, *arguments: P.args, **keywords: P.kwargs) -> Codes:
+        if not _split.get():
+            return select(x, *arguments, **keywords)
+        first, last = (len(x) * (ranks.number() + i) // ranks.count() for i in (0, 1))
+        own = select(x[first:last], *arguments, **keywords)
+        width = own.shape[1]
+        places, values = ranks.joined((own.tokens + first) * width + own.latents, own.values)
+        return Codes(Pattern(places // width, places % width, (len(x), width)), values)
+
+    return whole
+
+
+@_splittable
 @torch.no_grad()
 def top_k(x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Codes:
     """The positive entries among each token's k largest z."""
     values, latents = [], []
     for z in products(x, weight, bias):
-        latents.append(_largest(_bits(z), k))
+        latents.append(largest(_bits(z), k))
         values.append(z.gather(1, latents[-1]))
     value, latent = torch.cat(values).flatten().to(x.dtype), torch.cat(latents).flatten()
     kept = (value > 0).nonzero()[:, 0]
@@ -34,6 +68,7 @@ def top_k(x: Tensor, weight: Tensor, bias: Tensor, k: int) -> Codes:
     return Codes(pattern, value.index_select(0, kept))
 
 
+@_splittable
 @torch.no_grad()
 def above(x: Tensor, weight: Tensor, bias: Tensor, threshold: Tensor | float = 0.0) -> Codes:
     """The entries of z that exceed the threshold: one number, or one for each latent."""
@@ -64,21 +99,6 @@ def batch_top_k(x: Tensor, weight: Tensor, bias: Tensor, k: int, guess: float = 
     return found.only(torch.zeros_like(found.values, dtype=torch.bool).index_fill_(0, largest, 1))
 
 
-@torch.no_grad()
-def ranked(queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """For each query, its largest dot products with the keys and those keys' numbers, best first.
-
-    Both are [queries, count], on the CPU.
-    """
-    values, indices = [], []
-    for z in products(queries, keys.contiguous(), keys.new_zeros(len(keys))):
-        columns = _largest(z, count)
-        best, order = z.gather(1, columns).sort(descending=True)
-        values.append(best)
-        indices.append(columns.gather(1, order))
-    return torch.cat(values).cpu(), torch.cat(indices).cpu()
-
-
 def attach(selected: Codes, x: Tensor, weight: Tensor, bias: Tensor) -> Codes:
     """The selected entries of x Wᵀ + b, now with gradients to x, W and b."""
     return selected.with_values(_Attach.apply(x, weight, bias, selected.values, selected.pattern))
@@ -97,6 +117,14 @@ def decode(codes: Codes, weight: Tensor, nonzero: Codes | None = None) -> Tensor
 def norms(weight: Tensor) -> Tensor:
     """weight.norm(dim=1), with a gradient that takes one pass over the weights."""
     return _Norms.apply(weight)
+
+
+def ungated(weight: Tensor, gate_bias: Tensor, r: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+    """A gated encoder as a weight, a bias and a threshold.
+
+    The gate opens exactly where the magnitude, eʳ x Wᵀ + b, exceeds b − eʳ b_gate.
+    """
+    return r.exp()[:, None] * weight, bias, (bias - r.exp() * gate_bias).relu()
 
 
 def _crowded(p: Pattern) -> bool:
@@ -118,7 +146,7 @@ def _true(mask: Tensor) -> Tensor:
     return busy.index_select(0, within >> 3) << 3 | within & 7
 
 
-def _largest(z: Tensor, k: int, fold: int = 4) -> Tensor:
+def largest(z: Tensor, k: int, fold: int = 4) -> Tensor:
     """Columns of each row's k largest entries: exact, and quicker than `topk` on wide rows.
 
     Fold the row into groups. The k largest entries lie in the k groups with the largest maxima.
@@ -127,7 +155,7 @@ def _largest(z: Tensor, k: int, fold: int = 4) -> Tensor:
     if width < 3 * fold * k:
         return z.topk(k, sorted=False).indices
     stride = width // fold
-    groups = _largest(z[:, : fold * stride].unflatten(1, (fold, stride)).amax(1), k)
+    groups = largest(z[:, : fold * stride].unflatten(1, (fold, stride)).amax(1), k)
     members = torch.arange(0, fold * stride, stride, device=z.device)[:, None]
     columns = (groups[:, None] + members).flatten(1)
     if width % fold:

@@ -2,9 +2,11 @@
 
 import math
 import re
+import runpy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, Self
 
 from unmix.core.errors import UnmixError
@@ -44,6 +46,18 @@ def listed(options: object, *names: str) -> None:
 def one_of(value: str | None, name: str, choices: Sequence[str]) -> None:
     if value is not None and value not in choices:
         raise UnmixError(f"--{name} takes {', '.join(choices)}; not '{value}'.")
+
+
+def from_file(given: str, what: str) -> Any:
+    """Run FILE.py, given as FILE.py:NAME, and take its NAME."""
+    file, _, name = given.rpartition(":")
+    if not file.endswith(".py"):
+        raise UnmixError(f"Give the {what} as FILE.py:NAME, not '{given}'.")
+    if not (path := Path(file).expanduser()).is_file():
+        raise UnmixError(f"There is no file {file} to read the {what} from.")
+    if (found := runpy.run_path(str(path)).get(name)) is None:
+        raise UnmixError(f"{file} has no {what} {name}.")
+    return found
 
 
 def positive(value: float | None, name: str) -> None:

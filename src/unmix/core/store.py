@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,8 +41,27 @@ def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
             with scratch.open("r+b") as file:
                 os.fsync(file.fileno())
         scratch.replace(path)
+    except SafetensorError as error:  # its way of saying that the disk is full
+        raise OSError(first_line(error)) from error
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """As `atomic`, for a folder that does not exist yet."""
+    scratch = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        for file in scratch.glob("*.safetensors"):
+            file.chmod(scratch.stat().st_mode & 0o666)
+        scratch.rename(path)
+    except SafetensorError as error:
+        raise OSError(first_line(error)) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def file_name(label: str, identity: object) -> str:
@@ -80,9 +100,14 @@ def save_tensors(
         save_file({k: t.detach().cpu().contiguous() for k, t in tensors.items()}, scratch, metadata)
 
 
-def load_tensors(path: Path, kind: type[T]) -> tuple[dict[str, Tensor], T]:
+def load_header(path: Path, kind: type[T]) -> T:
     with _reading(path), safe_open(path, "pt") as file:
-        header = _unpack(path, (file.metadata() or {}).get("unmix", "{}"), kind)
+        return _unpack(path, (file.metadata() or {}).get("unmix", "{}"), kind)
+
+
+def load_tensors(path: Path, kind: type[T]) -> tuple[dict[str, Tensor], T]:
+    header = load_header(path, kind)
+    with _reading(path), safe_open(path, "pt") as file:
         names = file.keys()
         return {name: file.get_tensor(name) for name in names}, header
 
@@ -137,5 +162,10 @@ def _unpack(path: Path, text: str, kind: type[T]) -> T:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise UnmixError(
+            f"Cannot read {path}, which is cut short or damaged: {first_line(error)}\n"
+            "Restore it from a copy. If it is a checkpoint, deleting it starts that step again."
+        ) from error
+    except (OSError, ValueError) as error:
         raise UnmixError(f"Cannot read {path}: {first_line(error)}") from error

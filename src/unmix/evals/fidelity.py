@@ -53,6 +53,7 @@ def measure(
     for block in track(heldout, "Measuring", len(heldout)):
         x, h = (block.at[site][block.content] for site in (origin.site, origin.target))
         usual, documents = origin.usual(x, h), block.documents[block.content.cpu()]
+        h = origin.wanted(h)
         tokens.add(document=documents, usual=usual)
         sums[True].add(h[usual], documents[usual.cpu()])
         sums[False].add(h, documents)

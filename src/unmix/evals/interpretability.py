@@ -60,8 +60,9 @@ class Paper:
         count, seed = self.questions, self.seed
         contrastive = contrastive_trials(model, dictionaries, features, self.pairs, count, seed)
         found = Firings.of(dictionaries, track(heldout, "Finding queries", len(heldout)))
-        for known, firings, contrasts in zip(features, found, contrastive, strict=True):
-            sort = Sort(known, firings, model.tokenizer)
+        sides = zip(dictionaries, features, found, contrastive, strict=True)
+        for dictionary, known, firings, contrasts in sides:
+            sort = Sort(dictionary, known, firings, model.tokenizer)
             dense = (known.survey.frequency > DENSE).numpy() & self.dense
             drawn = {
                 "sort_random": sort.trials(count, seed),

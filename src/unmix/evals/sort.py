@@ -1,11 +1,15 @@
 """The sort eval: given two features' examples, which of them fires on a new text?"""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
+from unmix.core.dictionary import Dictionary
 from unmix.evals.trial import Features, Trial
 from unmix.inputs.tokenizer import Tokenizer
 from unmix.surveys.firings import Firings
+from unmix.surveys.survey import NEIGHBOURS
 
 REPEAT = 8  # a query repeats a shown example if they share this many tokens in a row
 
@@ -13,8 +17,11 @@ REPEAT = 8  # a query repeats a shown example if they share this many tokens in 
 class Sort:
     """Queries come from held-out documents, so none shares a document with a shown example."""
 
-    def __init__(self, features: Features, heldout: Firings, tokenizer: Tokenizer) -> None:
-        self.features, self.heldout, self.tokenizer = features, heldout, tokenizer
+    def __init__(
+        self, dictionary: Dictionary, features: Features, heldout: Firings, tokenizer: Tokenizer
+    ) -> None:
+        self.dictionary, self.features = dictionary, features
+        self.heldout, self.tokenizer = heldout, tokenizer
         fired = np.bincount(heldout.latents.numpy(), minlength=features.survey.width) > 0
         self.askable: np.ndarray = features.common & fired
 
@@ -32,15 +39,11 @@ class Sort:
         order = order if only is None else [latent for latent in order if only[latent]]
         random = np.random.default_rng([seed, nearest])
         trials: list[Trial] = []
-        asked, skipped = set(), 0
+        asked, skipped, neighbours = set(), 0, self._neighbours(order)
         for first in order * (1 if nearest else 1 + 2 * count // max(1, len(order))):
             if len(trials) == count:
                 break
-            others = (
-                self.features.survey.neighbours[first].tolist()
-                if nearest
-                else random.choice(latents, 8).tolist()
-            )
+            others = next(neighbours) if nearest else random.choice(latents, 8).tolist()
             second = next((i for i in others if i != first and self.askable[i]), None)
             if second is None:
                 skipped += 1
@@ -57,6 +60,11 @@ class Sort:
             else:
                 skipped += 1
         return trials, skipped
+
+    def _neighbours(self, latents: list[int]) -> Iterator[list[int]]:
+        """Exact at any width, and found only for as many latents as get asked about."""
+        for i in range(0, len(latents), 512):
+            yield from self.dictionary.neighbours(NEIGHBOURS, latents[i : i + 512])[1].tolist()
 
     def _query(
         self, firing: int, silent: int, random: np.random.Generator

@@ -20,6 +20,7 @@ from unmix.judges.question import Feature
 from unmix.surveys.survey import Survey
 
 RULES = "token rule"  # the author of labels made without a language model
+NEURONPEDIA = "Neuronpedia"  # and of imported ones
 LONGEST = 200  # characters in a label
 LISTED = 40  # labels in a printed table
 
@@ -70,8 +71,11 @@ class Labels(Result):
         return [Table(f"Labels (by: {self.author})", columns, rows, notes), *link]
 
     def notes(self) -> list[str]:
-        how = "is a rule about tokens, applied literally; no language model wrote it"
-        notes = [f"Each label {how if self.author == RULES else 'is model-written'}."]
+        how = {
+            RULES: "is a rule about tokens, applied literally; no language model wrote it",
+            NEURONPEDIA: "was imported, and unmix has not scored it",
+        }
+        notes = [f"Each label {how.get(self.author, 'is model-written')}."]
         if self.detection and self.baseline:
             notes.append(
                 f"Mean detection accuracy on held-out text: {self.detection:.2f}, against "

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from unmix.core import store
+from unmix.core import ranks, store
 from unmix.core.errors import UnmixError
 from unmix.core.hardware import fast_dtype
 from unmix.core.site import Site
@@ -154,7 +154,7 @@ class Captured(Activations):
         captured = self._capture(ids, list(missing)) if missing else []
         for (site, path), h in zip(missing.items(), captured, strict=True):
             packed[site] = _pack(h)
-            if (index + 1) * size <= cache.budget:
+            if (index + 1) * size <= cache.budget and index % ranks.count() == ranks.number():
                 store.save_tensors(path, packed[site], {}, durable=False)
         return [
             parts["values"].float().mul_(parts["scale"]).add_(parts["centre"])

@@ -11,7 +11,7 @@ import sqlite3
 import struct
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import islice
@@ -40,6 +40,7 @@ class Summary:
     context: int
     duplicates: int
     overlap: int
+    rows: tuple[int, int] | None = None  # to train on, and held out
 
     def notes(self) -> list[str]:
         dropped = {
@@ -78,7 +79,10 @@ class Corpus:
 
     @classmethod
     def open(cls, folder: Path) -> "Corpus":
-        return cls(folder, store.load_json(folder / "corpus.json", Summary))
+        found = cls(folder, store.load_json(folder / "corpus.json", Summary))
+        if found.summary.rows not in (None, (found.train.count, found.heldout.count)):
+            raise UnmixError(f"The tokens in {folder} are cut short. Restore them from a copy.")
+        return found
 
 
 def tokenise(
@@ -96,15 +100,12 @@ def tokenise(
 
     Without a `heldout` source, about 5% of the text is set aside.
     """
-    if (folder / "corpus.json").exists() and (found := Corpus.open(folder)).summary.key == key:
-        return found
+    with suppress(UnmixError, FileNotFoundError):  # damaged tokens are written again
+        if (found := Corpus.open(folder)).summary.key == key:
+            return found
     (folder / "corpus.json").unlink(missing_ok=True)
     folder.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(prefix=".shuffle-", dir=folder) as scratch,
-        closing(sqlite3.connect(Path(scratch, "documents.db"))) as db,
-    ):
-        db.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+    with _database(folder) as db:
         enough = CHARACTERS * max(tokens, int(heldout_tokens / HELD_OUT / 2))
         duplicates, overlap = _spool(db, "text", source, enough), 0
         if heldout:
@@ -114,12 +115,37 @@ def tokenise(
         else:
             column, last = _split(db)
             train, held = (f"text WHERE {column} {side} {last}" for side in (">", "<="))
-        _write(folder / "train.bin", _read(db, train), tokenizer, context, tokens)
-        # More than will be measured, so that what is measured is spread over many documents.
-        _write(folder / "heldout.bin", _read(db, held), tokenizer, context, 8 * heldout_tokens)
-    summary = Summary(key, source.name, context, duplicates, overlap)
+        rows = (
+            _write(folder / "train.bin", _read(db, train), tokenizer, context, tokens).count,
+            # More than will be measured, so that what is measured is spread over many documents.
+            _write(
+                folder / "heldout.bin", _read(db, held), tokenizer, context, 8 * heldout_tokens
+            ).count,
+        )
+    summary = Summary(key, source.name, context, duplicates, overlap, rows)
     store.save_json(folder / "corpus.json", summary)
     return Corpus(folder, summary)
+
+
+def first_rows(source: Source, tokenizer: Tokenizer, path: Path, context: int, tokens: int) -> Rows:
+    """The start of a source, for a quick look that does not read the rest."""
+    documents = (document for work in source.works(CHARACTERS * tokens) for document in work)
+    if not (rows := _write(path, documents, tokenizer, context, tokens)).count:
+        raise UnmixError(f"There is too little text: {source.name} has under {context} tokens.")
+    return rows
+
+
+@contextmanager
+def _database(folder: Path) -> Iterator[sqlite3.Connection]:
+    try:
+        with (
+            tempfile.TemporaryDirectory(prefix=".shuffle-", dir=folder) as scratch,
+            closing(sqlite3.connect(Path(scratch, "documents.db"))) as db,
+        ):
+            db.executescript("PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF")
+            yield db
+    except sqlite3.OperationalError as error:  # its way of saying that the disk is full
+        raise OSError(str(error)) from error
 
 
 def _spool(db: sqlite3.Connection, table: str, source: Source, enough: int) -> int:
@@ -185,7 +211,7 @@ def _read(db: sqlite3.Connection, selection: str) -> Iterator[Document]:
 
 def _write(
     path: Path, documents: Iterator[Document], tokenizer: Tokenizer, context: int, tokens: int
-) -> None:
+) -> Rows:
     wanted = math.ceil(tokens / context)
     with (
         store.atomic(path) as scratch,
@@ -195,6 +221,7 @@ def _write(
         for row in islice(_pack(documents, tokenizer, context), wanted):
             file.write(np.array(row, "<i4").tobytes())
             advance(1)
+    return Rows(path, context)
 
 
 def _pack(

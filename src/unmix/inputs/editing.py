@@ -55,7 +55,7 @@ class Editor:
                 after = edit(before, at)
             if not isinstance(after, Tensor) or after.shape != before.shape:
                 raise UnmixError(f"An edit at {site} must return shape {list(before.shape)}.")
-            return after.to(h.dtype)
+            return after.to(h)
 
         with ExitStack() as stack:
             stack.enter_context(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from unmix.core.errors import UnmixError
@@ -38,6 +39,12 @@ class Sites:
 
     def _path(self, module: nn.Module) -> str:
         return next(path for path, other in self._paths.items() if other is module)
+
+    def middle(self) -> Site:
+        """Where dictionaries are trained by default."""
+        if not self.family:
+            raise UnmixError(f"This model needs --site.\n{self.choices()}")
+        return Site("resid_pre", len(self.blocks) // 2)
 
     def unembedding(self) -> Site:
         """What the logits are computed from."""
@@ -88,7 +95,7 @@ def by_token(h: Tensor, tokens: Tensor, site: str | Site) -> Tensor:
             f"{site} gives shape {list(h.shape)}, not one vector for each token. "
             "Choose another site."
         )
-    return h.float()
+    return h.to(tokens.device, torch.float32)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """A `transformers` model that can be read and edited at any site."""
 
 import copy
-import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -17,9 +16,9 @@ from torch import Tensor
 from unmix.core.direction import ModelId
 from unmix.core.edits import Edit, Together
 from unmix.core.errors import UnmixError, first_line
-from unmix.core.hardware import fast_dtype, pick_device
+from unmix.core.hardware import fast_dtype, pick_devices
 from unmix.core.site import Site
-from unmix.inputs import pretrained
+from unmix.inputs import placement, pretrained
 from unmix.inputs.editing import Editor, cache_in
 from unmix.inputs.hooks import Point, Sites, by_token, hooked
 from unmix.inputs.sampling import Sampler
@@ -43,6 +42,7 @@ class Model:
         self.sites = Sites(module)
         self.name = _full_name(module.name_or_path or type(module).__name__)
         self.revision: str | None = None
+        self._on_disk: dict[str, bytes] = {}
         self._editor = Editor(module, self.sites, self.tokenizer.marker)
 
     @classmethod
@@ -51,21 +51,28 @@ class Model:
         name: str | Path,
         *,
         device: str | torch.device | None = None,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = None,
         revision: str | None = None,
         bos: bool = True,
+        until: placement.Until = (),
     ) -> "Model":
-        """Load a hub name or a folder, on the accelerator if there is one."""
-        name = _full_name(name)
-        module, tokenizer, revision = pretrained.load(name, pick_device(device), dtype, revision)
+        """Load a hub name or a folder, on the accelerator if there is one.
+
+        `device="cuda:0,cuda:1"` spreads the blocks. A model of over 3 billion parameters loads in
+        bfloat16 by default, and leaves on disk the blocks past all the sites in `until`.
+        """
+        name, devices = _full_name(name), pick_devices(device)
+        module, tokenizer, revision = pretrained.load(name, devices, dtype, revision, until)
         model = cls(module, tokenizer, bos=bos)
         model.name, model.revision = name, revision
         return model
 
     @classmethod
-    def of(cls, given: "str | Path | Model", device: str | torch.device | None) -> "Model":
+    def of(
+        cls, given: "str | Path | Model", device: str | torch.device | None, **options: Any
+    ) -> "Model":
         """A model as it is, or loaded by its name."""
-        return given if isinstance(given, Model) else cls.load(given, device=device)
+        return given if isinstance(given, Model) else cls.load(given, device=device, **options)
 
     @classmethod
     def recorded(
@@ -74,6 +81,7 @@ class Model:
         bos: bool,
         given: "str | Path | Model | None" = None,
         device: str | torch.device | None = None,
+        until: placement.Until = (),
     ) -> "Model":
         """The model that something was fitted on. `given` is that model, or where it is now."""
         if not isinstance(given, Model):
@@ -84,6 +92,7 @@ class Model:
                     dtype=getattr(torch, was.dtype),
                     device=device,
                     bos=bos,
+                    until=until,
                 )
             except UnmixError as error:
                 raise UnmixError(f"{first_line(error)}\nIf it has moved, pass --model.") from error
@@ -120,13 +129,9 @@ class Model:
 
     @property
     def id(self) -> ModelId:
-        """The fingerprint hashes a sample of every weight, as it is now."""
-        digest = hashlib.sha256()
-        for weight in self.module.base_model.parameters():
-            sample = weight.detach().flatten()[:: weight.numel() // 1024 + 1]
-            digest.update(sample.float().cpu().numpy().tobytes())
         dtype = str(self.module.dtype).removeprefix("torch.")
-        return ModelId(self.name, self.revision, dtype, digest.hexdigest()[:16])
+        fingerprint = placement.fingerprint(self.module.base_model, self._on_disk)
+        return ModelId(self.name, self.revision, dtype, fingerprint)
 
     @property
     def identity(self) -> tuple[str, str, bool]:

@@ -1,8 +1,9 @@
 """Loading a `transformers` model by name, with no remote code and no arbitrary pickle."""
 
 import copy
-import shutil
-from collections.abc import Iterator
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,20 +14,24 @@ from safetensors import SafetensorError
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
+from unmix.core import store
+from unmix.core.display import note
 from unmix.core.errors import UnmixError, first_line
 from unmix.core.hardware import require_memory
+from unmix.inputs import placement
 
 
 def load(
     name: str,
-    device: torch.device,
-    dtype: torch.dtype,
+    devices: Sequence[torch.device],
+    dtype: torch.dtype | None,
     revision: str | None = None,
+    until: placement.Until = (),
     classifier: bool = False,
 ) -> tuple[Any, Any, str | None]:
     """The model, its tokenizer, and the hub commit they came from (None for a folder)."""
     with _loading(name):
-        options = {"revision": revision, "trust_remote_code": False}
+        options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
         config = transformers.AutoConfig.from_pretrained(name, **options)
         if config.is_encoder_decoder and not classifier:
             raise UnmixError(f"{name} is an encoder-decoder. Use a decoder or an encoder model.")
@@ -34,21 +39,38 @@ def load(
         auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
         auto = transformers.AutoModelForSequenceClassification if classifier else auto
         with torch.device("meta"):
-            size = auto.from_config(config, trust_remote_code=False).num_parameters()
-        require_memory(size * dtype.itemsize, device, name, "Choose a smaller model.")
+            skeleton = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
+        if dtype is None and skeleton.num_parameters() > placement.LARGE:
+            note(f"{name} is large, so it loads in bfloat16.")
+            dtype = torch.bfloat16
+        dtype, places = dtype or torch.float32, placement.device_map(skeleton, devices, until)
+        for device in devices:
+            parts = [part for part, place in places.items() if place == str(device)]
+            weights = {
+                w
+                for p in (parts if places else [""])
+                for w in skeleton.get_submodule(p).parameters()
+            }
+            size = sum(weight.numel() for weight in weights) * dtype.itemsize
+            require_memory(size, device, name, "Name more devices: --device cuda:0,cuda:1.")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UnmixError(f"{name} has no tokenizer. Save it there with save_pretrained.")
+        if places:  # the folder is only for weights that cannot be read from their own files
+            scratch = tempfile.TemporaryDirectory()
+            options |= {"device_map": places, "offload_folder": scratch.name}
         module, loaded = auto.from_pretrained(
             name, dtype=dtype, output_loading_info=True, **options
         )
+        if places:
+            weakref.finalize(module, scratch.cleanup)
         # An encoder's pooler is often left out of its checkpoint, and no site depends on it.
         if missing := sorted(k for k in loaded["missing_keys"] if classifier or "pooler" not in k):
             raise UnmixError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
         if not Path(name).is_dir():
             config_file = transformers.utils.cached_file(name, "config.json", revision=revision)
             revision = Path(config_file).parent.name
-    return module.to(device), tokenizer, revision
+    return module if places else module.to(devices[0]), tokenizer, revision
 
 
 def untrained(module: Any, seed: int) -> Any:
@@ -59,13 +81,9 @@ def untrained(module: Any, seed: int) -> Any:
 
 
 def save(module: Any, tokenizer: Any, folder: Path) -> None:
-    """The folder appears whole or not at all."""
-    scratch = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    with _quiet():
+    with store.atomic_folder(folder) as scratch, _quiet():
         module.save_pretrained(scratch)
         tokenizer.save_pretrained(scratch)
-    scratch.rename(folder)
 
 
 @contextmanager

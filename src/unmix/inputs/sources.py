@@ -69,6 +69,10 @@ class Source:
         return hashlib.sha256(repr((sorted(digests), self.column)).encode()).hexdigest()[:16]
 
     @property
+    def paths(self) -> list[Path]:
+        return [part for part in self._parts if isinstance(part, Path)]
+
+    @property
     def size(self) -> float:
         """Roughly how many characters there are."""
         return sum(

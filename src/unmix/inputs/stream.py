@@ -1,13 +1,14 @@
 """Blocks of activations as shuffled, normalised training batches."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unmix.core import ranks
 from unmix.core.dictionary import Origin
 from unmix.core.display import track
 from unmix.core.errors import UnmixError
@@ -75,11 +76,17 @@ class Stream:
 
     Turn t is group t, and the groups repeat without end. Shuffling is within a group, seeded by the
     seed and the turn, and BOS and outliers leave a batch only after it is dealt. So a batch is a
-    function of its step alone, whatever else is being trained.
+    function of its step alone, whatever else is being trained and however many ranks there are.
+    Ranks capture a block each and then share them. `between` is called before each such round.
     """
 
-    def __init__(self, activations: Activations, frames: Sequence[Frame]) -> None:
-        self.frames = {frame.site: frame for frame in frames}
+    def __init__(
+        self,
+        activations: Activations,
+        frames: Sequence[Frame],
+        between: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.frames, self.between = {frame.site: frame for frame in frames}, between
         self.activations = activations = activations.only(self.frames)
         blocks = range(len(activations))
         self._groups = [blocks[i : i + GROUP] for i in range(0, len(blocks), GROUP)]
@@ -119,12 +126,26 @@ class Stream:
             yield x, x if site == target else self._x[target].index_select(0, rows).float()
 
     def _load(self, group: range) -> None:
-        filled, self._loaded = 0, None
-        for index in track(group, "  capturing", len(group)):
-            block = self.activations.block(index)
-            span = slice(filled, filled := filled + block.content.numel())
-            for site, frame in self.frames.items():
-                h = block.at[site].flatten(0, 1)
-                self._keep[site][span] = block.content.flatten() & frame.usual(h)
-                self._x[site][span] = frame(h)
+        self._loaded, count = None, ranks.count()
+        rounds = [group[i : i + count] for i in range(0, len(group), count)]
+        for blocks in track(rounds, "  capturing", len(rounds)):
+            self.between()
+            for index in blocks:
+                if index % count == ranks.number():
+                    self._capture(index)
+            for index in blocks:
+                for table in (*self._x.values(), *self._keep.values()):
+                    ranks.share(table[self._span(index)], index % count)
         self._loaded = group
+
+    def _capture(self, index: int) -> None:
+        block, span = self.activations.block(index), self._span(index)
+        for site, frame in self.frames.items():
+            h = block.at[site].flatten(0, 1)
+            self._keep[site][span] = block.content.flatten() & frame.usual(h)
+            self._x[site][span] = frame(h)
+
+    def _span(self, index: int) -> slice:
+        """Where a block lies in its group. Only the very last can be shorter than the first."""
+        size, own = (len(self.activations.members(i)) * self.activations.length for i in (0, index))
+        return slice(start := index % GROUP * size, start + own)

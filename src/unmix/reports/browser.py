@@ -10,11 +10,14 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from unmix.core import store
+from unmix.core.dictionary import ALL_PAIRS
 from unmix.core.display import cell
-from unmix.core.example import Example
 from unmix.evals.misses import SecondLook
 from unmix.evals.scores import Evaluation
 from unmix.evals.trial import SHOWN
@@ -23,6 +26,10 @@ from unmix.explanations.selves import SelfExplanation
 from unmix.surveys.survey import BANDS, Survey
 
 SHARD = 128  # latents
+INLINE = 2**14  # the most latents whose shards are inside the page; beyond, they are files
+LEVELS = 2000
+LISTED = 5  # tokens beside a latent in a list
+SEPARATOR = "\x1f"  # between them: a browser reads one string much faster than a list
 PER_BAND = 4
 MISSES = 6  # for each eval
 
@@ -39,7 +46,7 @@ class Findings:
 
 
 def shards(found: Findings) -> Iterator[tuple[str, str]]:
-    """(name, packed JSON): the list of latents, the judge's misses, then the latents' pages."""
+    """(name, packed JSON): the list of latents, what search reads, the misses, and the pages."""
     survey = found.surveys[0]
     latents, labels = range(survey.width), defaultdict(list)
     for one in found.labels:
@@ -48,18 +55,24 @@ def shards(found: Findings) -> Iterator[tuple[str, str]]:
                 scores = [cell(score, ".2f") for score in (label.detection, label.baseline)]
                 labels[label.latent].append([label.text, one.author, *scores])
     explained = {latent: store.plain(one) for latent, one in found.explained.items()}
+    fires_on = [survey.fires_on(latent) for latent in latents]
     index = {
         "shard": SHARD,
+        "levels": LEVELS,
+        "inline": survey.width <= INLINE,
+        "roughNeighbours": survey.width > ALL_PAIRS,
         "tokens": survey.tokens,
+        "pieces": survey.pieces,
         "counts": survey.counts.tolist(),
         "maximum": [_short(value) for value in survey.maximum.tolist()],
-        "firesOn": [survey.fires_on(latent) for latent in latents],
-        "promotes": [survey.promotes(latent) for latent in latents],
+        "variety": list(map(len, fires_on)),
+        "firesOn": [SEPARATOR.join(tokens[:LISTED]) for tokens in fires_on],
         "labels": labels,
         "rules": RULES,
         "said": {latent: one.text for latent, one in found.explained.items()},
     }
     yield "index", _pack(index)
+    yield "search", _pack({"firesOn": fires_on, "promotes": survey.promoted.tolist()})
     yield "misses", _pack(_misses(survey, found.evaluations[0]) if found.evaluations else {})
     for number, first in enumerate(latents[::SHARD]):
         own = latents[first : first + SHARD]
@@ -67,14 +80,18 @@ def shards(found: Findings) -> Iterator[tuple[str, str]]:
 
 
 def _page(survey: Survey, latent: int) -> dict[str, Any]:
-    bands = [survey.band(latent, band, PER_BAND) for band in range(BANDS)]
+    kinds = [survey.top_slots(latent)[:SHOWN]]
+    kinds += [survey.band_slots(latent, band, PER_BAND) for band in range(BANDS)]
+    examples = iter(_examples(survey, latent, [slot for slots in kinds for slot in slots]))
+    top, *bands = (list(islice(examples, len(slots))) for slots in kinds)
     return {
-        "top": [_example(example) for example in survey.top(latent, SHOWN)],
-        "bands": [[_example(example) for example in band] for band in bands],
-        "histogram": survey.histogram[latent].tolist(),
-        "binWidth": float(survey.bin_width[latent]),
-        "neighbours": survey.neighbours[latent].tolist(),
-        "cosines": [_short(value) for value in survey.cosines[latent].tolist()],
+        "top": top,
+        "bands": bands,
+        "histogram": survey.histogram.numpy()[latent].tolist(),
+        "binWidth": float(survey.bin_width.numpy()[latent]),
+        "promotes": survey.promoted.numpy()[latent].tolist(),
+        "neighbours": survey.neighbours.numpy()[latent].tolist(),
+        "cosines": survey.cosines.numpy()[latent].astype(float).round(3).tolist(),
     }
 
 
@@ -87,21 +104,28 @@ def _misses(survey: Survey, evaluation: Evaluation) -> dict[str, Any]:
             vars(trial)
             | {
                 "reason": verdict.reason,
-                "examples": [[_example(e) for e in survey.top(i, 4)] for i in trial.latents],
+                "examples": [_examples(survey, i, survey.top_slots(i)[:4]) for i in trial.latents],
             }
             for trial, verdict in random.Random(0).sample(wrong, min(MISSES, len(wrong)))
         ]
     return found
 
 
-def _example(example: Example) -> list[Any]:
-    return [example.tokens, [_short(value) if value else 0 for value in example.activations]]
+def _examples(survey: Survey, latent: int, slots: list[int]) -> list[Any]:
+    """For each, its pieces' numbers and its activations in `LEVELS` of the latent's maximum."""
+    levels = np.ceil(survey.strengths.numpy()[latent, slots].astype(float) * LEVELS).astype(int)
+    return list(zip(survey.windows.numpy()[latent, slots].tolist(), levels.tolist(), strict=True))
 
 
 def _short(value: float) -> float:
     return float(f"{value:.3g}")
 
 
+def as_script(name: str, packed: str) -> str:
+    """A page that is opened from disk may load scripts, but may not fetch data."""
+    return f'arrived("{name}", "{packed}");\n'
+
+
 def _pack(value: Any) -> str:
     text = json.dumps(value, separators=(",", ":"))
-    return base64.b64encode(gzip.compress(text.encode(), 5, mtime=0)).decode()
+    return base64.b64encode(gzip.compress(text.encode(), 3, mtime=0)).decode()

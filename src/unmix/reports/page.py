@@ -22,8 +22,8 @@ TEMPLATES = jinja2.Environment(
 )
 
 
-def render(training: Training, found: browser.Findings) -> Iterator[str]:
-    """The page, a piece at a time."""
+def render(training: Training, found: browser.Findings, beside: str | None) -> Iterator[str]:
+    """The page, a piece at a time. `beside` is the address of its shards, if they are files."""
     surveys, evaluations = found.surveys, found.evaluations
     evaluation = evaluations[0] if evaluations else None
     name = training.origin.model.short if training.origin.model else training.input
@@ -44,7 +44,8 @@ def render(training: Training, found: browser.Findings) -> Iterator[str]:
         settings=_settings(name, training),
         titles={key: title for key, (_, title) in SCORES.items()},
         figures=figures,
-        shards=browser.shards(found) if surveys else [],
+        beside=beside,
+        shards=browser.shards(found) if surveys and not beside else [],
     )
 
 
@@ -92,7 +93,7 @@ def _settings(name: str, training: Training) -> dict[str, str]:
         "Context": origin.context and f"{origin.context} tokens",
         "Recipe": training.recipe + " with AuxK" * settings.auxk,
         "Latents": f"{settings.width:,}",
-        "Target L0": None if settings.coefficient else settings.l0,
+        "Target L0": None if settings.coefficient or training.imported else settings.l0,
         "Coefficient": settings.coefficient,
         "Outliers": f"norm above {origin.cutoff:.4g}" if origin.cutoff else "kept",
         "Seed": settings.seed,

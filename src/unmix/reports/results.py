@@ -11,7 +11,7 @@ from unmix.core.stats import Estimate, share
 from unmix.evals.fidelity import DENSE, Fidelity
 from unmix.evals.scores import Evaluation, Scores
 from unmix.surveys.survey import Survey
-from unmix.training.engine import CurvePoint
+from unmix.training.metrics import CurvePoint
 from unmix.training.settings import Settings
 
 _COLUMNS = ["Measure [95%]", "Dictionary", "Random"]
@@ -35,6 +35,7 @@ class Training(Result):
     heldout_baseline: Fidelity
     curve: list[CurvePoint]
     notes: list[str]
+    imported: bool = False
     folder: Path = Path()
 
     @classmethod
@@ -55,7 +56,7 @@ class Training(Result):
 
     @property
     def missed_l0(self) -> bool:
-        return self.settings.misses(self.l0)
+        return self.settings.misses(self.l0) and not self.imported
 
     def to_dict(self) -> dict[str, Any]:
         found = {"fvu": self.fvu, "l0": self.l0, "missed_l0": self.missed_l0, **super().to_dict()}

@@ -60,7 +60,7 @@ def classifier(name: str, target: str | None, device: torch.device, with_prompt:
 
     A model with one output gives that output. `with_prompt` shows it the text that was continued.
     """
-    module, tokenizer, _ = pretrained.load(name, device, torch.float32, classifier=True)
+    module, tokenizer, _ = pretrained.load(name, [device], torch.float32, classifier=True)
     tokenizer.truncation_side = "left"  # what was written comes last
     labels = [module.config.id2label[i] for i in range(module.config.num_labels)]
     own = class_number(labels, target, "target") if len(labels) > 1 else 0

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from unmix.core import ranks
 from unmix.core.hardware import require_disk, require_memory
 from unmix.inputs.activations import BLOCK
 from unmix.inputs.corpus import CHARACTERS
@@ -21,10 +22,11 @@ class Budget:
     tokens: int
     context: int = 0
     dictionaries: int = 1
+    imported: bool = False
 
     @property
     def calibration(self) -> int:
-        return max(2**14, self.width + self.width // 8)
+        return max(2**14, 0 if self.imported else self.width + self.width // 8)
 
     @property
     def heldout(self) -> int:
@@ -47,6 +49,30 @@ class Budget:
         """For each of a comparison's many dictionaries."""
         return max(2**19, 128 * self.width)
 
+    def training_memory(self, weights: list[int], widths: list[int], *, together: bool) -> float:
+        """`weights` has each dictionary's bytes, and `widths` each site's n."""
+        # Weights, gradients, two Adam moments and a copy; whitening; samples and the shuffle.
+        memory = (2 if self.imported else 5) * (
+            sum(weights) if together else max(weights)
+        ) + 16 * self.n**2
+        memory += (4 * 4 * self.calibration + 2 * GROUP * BLOCK) * sum(widths)
+        return memory + 2**13 * self.width
+
+    def training_disk(self, weights: list[int], characters: float) -> float:
+        # Each one's checkpoint and two dictionaries, a checkpoint being replaced, the tokens.
+        text = min(2 * CHARACTERS * self.tokens, characters) + 8 * min(self.tokens, characters / 3)
+        return 5 * sum(weights) + 3 * max(weights) + text
+
+    @property
+    def survey_memory(self) -> float:
+        """The dictionary and its baseline, each with its tally."""
+        return 2 * self.width * (BYTES_PER_LATENT + 8 * self.n)
+
+    @property
+    def survey_disk(self) -> float:
+        """Finished surveys, and each rank's checkpoint while it is being replaced."""
+        return self.width * BYTES_PER_LATENT * (0.8 * self.dictionaries + 2 * ranks.count())
+
     def check_training(
         self,
         device: torch.device,
@@ -55,25 +81,16 @@ class Budget:
         weights: list[int],
         widths: list[int],
     ) -> None:
-        """`weights` has each dictionary's bytes, and `widths` each site's n."""
-        # Weights, gradients, two Adam moments and a copy; samples; the shuffle; whitening.
-        memory = 5 * max(weights) + 16 * self.n**2
-        memory += (4 * 4 * self.calibration + 2 * GROUP * BLOCK) * sum(widths)
-        require_memory(memory + 2**13 * self.width, device, "Training", "Lower --width.")
-        # Each one's checkpoint and two dictionaries, a checkpoint being replaced, the tokens.
-        text = min(2 * CHARACTERS * self.tokens, characters) + 8 * min(self.tokens, characters / 3)
-        require_disk(
-            5 * sum(weights) + 3 * max(weights) + text,
-            out,
-            "Training",
-            "Lower --width or --tokens, or move --out.",
-        )
+        memory = self.training_memory(weights, widths, together=False)
+        require_memory(memory, device, "Training", "Lower --width.")
+        fix = "Lower --width or --tokens, or move --out."
+        require_disk(self.training_disk(weights, characters), out, "Training", fix)
 
     def check_splicing(self, device: torch.device, vocabulary: int) -> None:
         logits = 4 * self.context * vocabulary
         require_memory(5 * logits, device, "The spliced loss", "Lower --context.")
 
     def check_survey(self, out: Path) -> None:
-        memory = 2 * self.width * BYTES_PER_LATENT
-        require_memory(memory, torch.device("cpu"), "The survey", "Use a narrower dictionary.")
-        require_disk(self.dictionaries * memory / 4, out, "The survey", "Free some space.")
+        fix = "Use a narrower dictionary."
+        require_memory(self.survey_memory, torch.device("cpu"), "The survey", fix)
+        require_disk(self.survey_disk, out, "The survey", "Free some space.")

@@ -15,6 +15,8 @@ from unmix.inputs import pretrained
 from unmix.inputs.model import Model
 from unmix.inputs.sources import Src
 from unmix.reports.comparison import Comparison
+from unmix.reports.forecast import Forecast
+from unmix.studies import forecast
 from unmix.studies.exam import Exam, Runs
 from unmix.studies.folder import Device, RunFolder
 from unmix.studies.job import Job
@@ -39,10 +41,11 @@ def compare(
     text: Src,
     *,
     out: str | Path,
+    dry_run: bool = False,
     seed: int = 0,
     device: Device = None,
     **options: Any,
-) -> Comparison:
+) -> Comparison | Forecast:
     """Compare recipes at equal L0, with sanity checks of the scores and with baselines.
 
     `options` are the flags of `unmix compare`; recipe, l0, width, tokens and site take lists.
@@ -52,9 +55,12 @@ def compare(
     scoring, chat = EvalOptions.take(options), ChatOptions.take(options)
     wanted, seed = SweepOptions(**options), count(seed, "seed", MAX_SEED - 100, 0)
     home.check_writable()
-    source = FromText(model, text, device, data)
+    source = FromText(model, text, device, data, wanted.output_site or wanted.site or [None])
     sweep, model, exam = Sweep(wanted, source, seed), source.model, None
     job = Job(source, home, sweep.plans)
+    if dry_run:
+        return forecast.training(job, job.budget.short_survey * ("scores" not in wanted.skip))
+    job.check()
     if "scores" not in wanted.skip:
         job.budget.check_survey(home.path)
         exam = Exam(scoring, chat, home, seed, model.device, comparing=True)

@@ -16,7 +16,7 @@ MODEL = "distilbert/distilgpt2"
 
 def demo(out: str | Path = "runs/demo", *, seed: int = 0, device: Device = None) -> Run:
     """Find 4,096 features in the middle of distilgpt2, in a few minutes on a laptop."""
-    return run(
+    found = run(
         MODEL,
         demo_text(),
         out=out,
@@ -26,6 +26,8 @@ def demo(out: str | Path = "runs/demo", *, seed: int = 0, device: Device = None)
         seed=seed,
         device=device,
     )
+    assert isinstance(found, Run)
+    return found
 
 
 def demo_text() -> list[Texts]:

@@ -72,7 +72,7 @@ class Exam:
         left = [run for run in runs if not (run.questions / self.questions_file).exists()]
         for run in track(left, "Drawing questions", len(left)) if len(left) > 1 else left:
             with run.writing():
-                model = run.load_model(runs[run], self.device)
+                model = run.load_model(runs[run], self.device, whole=False)
                 found = self._draw(run, model, known, CACHE_BYTES * (len(left) > 1))
                 store.save_json(run.questions / self.questions_file, found)
         distinct = {key: (drawn, file) for run in runs for key, drawn, file in self._sides(run)}

@@ -12,7 +12,7 @@ import filelock
 import torch
 
 import unmix
-from unmix.core import store
+from unmix.core import ranks, store
 from unmix.core.dictionary import FILE as DICTIONARY
 from unmix.core.dictionary import Dictionary
 from unmix.core.errors import UnmixError
@@ -57,6 +57,7 @@ class RunFolder:
         self.dictionaries = path / DICTIONARY, path / "baseline.safetensors"
         self.surveys = path / SURVEY, path / "baseline-survey.safetensors"
         self.training, self.evals = path / "training.json", path / "evals"
+        self.metrics, self.tallies = path / "metrics.jsonl", path / "tallies"
         self.questions, self.misses = path / "questions", path / "misses"
         self.labels, self.replies = path / "labels", self.home.path / "replies"
         self.self_explanations = path / "self-explanations.json"
@@ -85,6 +86,10 @@ class RunFolder:
         if not file.exists():
             raise UnmixError(f"{self.path} has no {file.name} yet. Run `unmix {command}` first.")
 
+    def require_shared(self) -> None:
+        if ranks.anywhere(not self.record.exists()):
+            raise UnmixError(f"Some ranks cannot see {self.path}. It must be on shared storage.")
+
     def require_model(self) -> None:
         self.require(self.training, "train")
         if "model" not in self.settings("train"):
@@ -95,8 +100,12 @@ class RunFolder:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Hold the folder against other processes, and clear away what a killed one left."""
+        if not ranks.leads():
+            with _reporting(self.path):
+                yield
+            return
         self.check_writable()
-        try:
+        with _reporting(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(self.path / ".lock", blocking=False, is_singleton=True):
                 if not self.record.exists():
@@ -104,12 +113,6 @@ class RunFolder:
                 for scratch in self.path.glob("*tokens/.shuffle-*"):
                     shutil.rmtree(scratch)
                 yield
-        except filelock.Timeout:
-            raise UnmixError(f"Another unmix process is working in {self.path}.") from None
-        except OSError as error:
-            raise UnmixError(
-                f"Cannot work in {self.path}: {error}\nFix that, and the same command continues."
-            ) from error
 
     def settings(self, step: str) -> dict[str, Any]:
         return store.load_json(self.record, Record).settings.get(step, {})
@@ -201,9 +204,25 @@ class RunFolder:
         """The trained dictionary and its random baseline."""
         return [Dictionary.load(path, device) for path in self.dictionaries]
 
-    def load_model(self, model: str | Path | Model | None, device: Device) -> Model:
+    def load_model(
+        self, model: str | Path | Model | None, device: Device, *, whole: bool = True
+    ) -> Model:
         """The model that the dictionary was trained on; `model` says where it is now."""
         self.require_model()
-        origin = Dictionary.load(self.path, "cpu").origin
+        origin = Training.load(self.training).origin
         assert origin.model
-        return Model.recorded(origin.model, origin.bos, model, device)
+        until = [] if whole else [origin.site, origin.target]
+        return Model.recorded(origin.model, origin.bos, model, device, until)
+
+
+@contextmanager
+def _reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except filelock.Timeout:
+        hint = "\nOnly run, train and survey share their work among ranks." * (ranks.launched() > 1)
+        raise UnmixError(f"Another unmix process is working in {path}.{hint}") from None
+    except OSError as error:
+        raise UnmixError(
+            f"Cannot work in {path}: {error}\nFix that, and the same command continues."
+        ) from error

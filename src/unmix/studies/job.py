@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
-from unmix.core import store
+from unmix.core import ranks, store
 from unmix.core.display import note
 from unmix.core.errors import UnmixError
 from unmix.core.hardware import fast_dtype, waves
+from unmix.core.options import from_file
 from unmix.evals.fidelity import measure
 from unmix.inputs.stream import Calibration
 from unmix.reports.results import Training
@@ -18,7 +21,8 @@ from unmix.studies.groups import alike
 from unmix.studies.material import Data, FromFile, FromText
 from unmix.studies.plan import Plan
 from unmix.training import baselines
-from unmix.training.engine import CurvePoint, Diverged, Trainer, fit
+from unmix.training.engine import Diverged, Trainer, fit
+from unmix.training.metrics import CurvePoint, Metrics
 from unmix.training.recipes import TopK, TopKFixed
 
 
@@ -36,24 +40,33 @@ def snapshot_name(name: str, plan: Plan, step: int) -> str:
 
 
 class Job:
-    """Making a Job checks everything that can be checked without writing or computing much.
+    """Each plan trains into the member of `home` with its name, or into `home` if its name is "".
 
-    Each plan trains into the member of `home` with its name, or into `home` if its name is "".
+    Of several ranks, all train, and the leader alone saves and measures.
     """
 
     def __init__(self, source: FromText | FromFile, home: RunFolder, plans: Mapping[str, Plan]):
         self.source, self.home, self.plans, self.alone = source, home, plans, "" in plans
         every = plans.values()
         self.sites = list(dict.fromkeys(s for p in every for s in (p.origin.site, p.origin.target)))
-        widths = [source.width(site) for site in self.sites]
-        sizes = [plan.size for plan in every for _ in range(1 + len(plan.snapshots))]
+        self.widths = [source.width(site) for site in self.sites]
+        self.sizes = [plan.size for plan in every for _ in range(1 + len(plan.snapshots))]
         leading = [plan for plan in every if plan.recipe] or every  # baselines may join later
         widest, longest = max(p.settings.width for p in leading), max(p.tokens for p in leading)
-        self.budget = Budget(max(widths), widest, longest, source.context, len(sizes))
+        sizes = max(self.widths), widest, longest, source.context, len(self.sizes)
+        self.budget = Budget(*sizes, imported=any(plan.given for plan in every))
+        given = source.options.callback
+        self.callback = from_file(given, "callback") if isinstance(given, str) else given
+        if given is not None and not callable(self.callback):
+            raise UnmixError("The callback must be a function of one argument.")
+
+    def check(self) -> None:
+        """Everything that can be checked without writing or computing much."""
+        source, budget = self.source, self.budget
         if left := [plan.size for run, plan in self._outputs() if not run.training.exists()]:
-            self.budget.check_training(source.device, home.path, source.size, left, widths)
+            budget.check_training(source.device, self.home.path, source.size, left, self.widths)
             if isinstance(source, FromText):
-                self.budget.check_splicing(source.device, source.model.tokenizer.vocabulary)
+                budget.check_splicing(source.device, source.model.tokenizer.vocabulary)
 
     def folder(self, name: str) -> RunFolder:
         return self.home.member(name) if name else self.home
@@ -65,31 +78,44 @@ class Job:
 
     def run(self) -> dict[str, str]:
         """Train and measure what is not done yet. Returns a message for each that diverged."""
-        identity, budget, failures = self.source.identity(), self.budget, {}
+        identity, failures = self.source.identity(), {}
+        asked = identity, {name: plan.choices() for name, plan in self.plans.items()}
+        if ranks.anywhere(asked != ranks.agreed(asked)):
+            raise UnmixError("Every rank must be given the same model, text and settings.")
         with self.home.writing():
-            if not self.alone:
-                self.home.claim_training(
-                    identity | {"width": budget.width, "tokens": budget.tokens}
-                )
-            for run, plan in self._outputs():
-                with run.writing():
-                    run.claim_training(identity | plan.choices())
-            if all(run.training.exists() for run, _ in self._outputs()):
-                note(f"{self.home.path} is already trained.")
+            if ranks.led(partial(self._claim, identity)):
+                done = "imported" if self.budget.imported else "trained"
+                note(f"{self.home.path} is already {done}.")
             else:
-                data = self.source.open(self.home, budget, self.sites)
+                self.home.require_shared()
+                data = ranks.leader_first(
+                    lambda: self.source.open(self.home, self.budget, self.sites)
+                )
                 notes = self._check(data)
-                failures = dict(self._train(data))
-                self._measure(data, notes)
+                failures = ranks.agreed(dict(self._train(data)))
+                ranks.led(partial(self._measure, data, notes))
             for run, _ in self._outputs():
-                if run.training.exists():
+                if run.training.exists() and ranks.leads():
                     run.checkpoint.unlink(missing_ok=True)
                     run.reached.unlink(missing_ok=True)
         return failures
 
+    def _claim(self, identity: dict[str, Any]) -> bool:
+        """Returns whether all is done already."""
+        if not self.alone:
+            sizes = {"width": self.budget.width, "tokens": self.budget.tokens}
+            self.home.claim_training(identity | sizes)
+        for run, plan in self._outputs():
+            with run.writing():
+                run.claim_training(identity | plan.choices())
+        return all(run.training.exists() for run, _ in self._outputs())
+
     def _check(self, data: Data) -> list[str]:
         budget = self.budget
-        enough, held = max(budget.width, 500), data.heldout.documents(budget.spliced)
+        enough, held = (
+            max(budget.width * (not budget.imported), 500),
+            data.heldout.documents(budget.spliced),
+        )
         if data.train.tokens < min(enough, budget.tokens) or held < 2:
             raise UnmixError(
                 f"There is too little text: {data.train.tokens:,} tokens to train on, and "
@@ -97,7 +123,7 @@ class Job:
                 f"This job needs at least {enough:,} to train on, and two documents held out."
             )
         notes = list(data.notes)
-        if data.train.tokens < budget.tokens:
+        if data.train.tokens < budget.tokens and not budget.imported:
             notes.append(
                 f"The input has {data.train.tokens:,} tokens to train on, so a budget of "
                 f"{budget.tokens:,} repeats it: {budget.tokens / data.train.tokens:,.1f} passes."
@@ -109,7 +135,7 @@ class Job:
     def _train(self, data: Data) -> Iterator[tuple[str, str]]:
         runs = {name: self.folder(name) for name in self.plans}
         left = [name for name, r in runs.items() if not (r.reached.exists() or r.training.exists())]
-        if not left:
+        if not (left := ranks.agreed(left)):
             return
         keep_outliers = self.source.options.keep_outliers
         calibration = Calibration(data.train, self.budget.calibration, keep_outliers)
@@ -118,22 +144,45 @@ class Job:
                 self._keep(name, self.plans[name], calibration)
         twins = self._twins(left)
         trained = (name for name in left if self.plans[name].recipe and name not in twins.values())
-        for wave in waves(trained, lambda name: 5 * self.plans[name].size, self.source.device):
-            trainers = {self._trainer(name, calibration): name for name in wave}
-            for trainer, failure in fit(list(trainers), data.train):
-                name = trainers.pop(trainer)
-                if failure:
-                    yield name, self._salvage(name, calibration, failure)
-                    if name in twins:
-                        yield twins[name], f"It trains as {name}, which diverged."
-                else:
-                    if name in twins:
-                        twin = self._trainer(twins[name], calibration)
-                        twin.recipe.load_state_dict(trainer.recipe.state_dict())
-                        twin.position = trainer.position
-                        self._keep(twins[name], self.plans[twins[name]], calibration, twin)
-                    self._keep(name, self.plans[name], calibration, trainer)
-                trainer.pauses.clear()  # they refer to it, and its memory is wanted
+        fitting = waves(trained, lambda name: 5 * self.plans[name].size, self.source.device)
+        for wave in ranks.agreed(list(fitting)):
+            trainers = {self._logged(name, self._trainer(name, calibration)): name for name in wave}
+            with closing(fit(list(trainers), data.train)) as stopping:
+                for trainer, failure in stopping:
+                    name = trainers.pop(trainer)
+                    trainer.pauses.clear()  # they refer to it, and its memory is wanted
+                    trainer.release()
+                    if ranks.leads():
+                        yield from self._conclude(
+                            name, twins.get(name), trainer, calibration, failure
+                        )
+
+    def _conclude(
+        self,
+        name: str,
+        twin: str | None,
+        trainer: Trainer,
+        calibration: Calibration,
+        failure: Diverged | None,
+    ) -> Iterator[tuple[str, str]]:
+        if failure:
+            yield name, self._salvage(name, calibration, failure)
+            if twin:
+                yield twin, f"It trains as {name}, which diverged."
+            return
+        if twin:
+            other = self._trainer(twin, calibration)
+            other.recipe.load_state_dict(trainer.recipe.state_dict())
+            other.position = trainer.position
+            self._keep(twin, self.plans[twin], calibration, self._logged(twin, other))
+        self._keep(name, self.plans[name], calibration, trainer)
+
+    def _logged(self, name: str, trainer: Trainer) -> Trainer:
+        if ranks.leads():
+            file = self.folder(name).metrics
+            trainer.log = log = Metrics(file, name or self.plans[name].name, self.callback)
+            log.restart(trainer.position.curve)
+        return trainer
 
     def _twins(self, names: list[str]) -> dict[str, str]:
         """For a `topk` run, the `topk-fixed` one that would repeat its every step."""
@@ -166,13 +215,15 @@ class Job:
     ) -> None:
         """Save a dictionary as it stands, with its random baseline."""
         run, settings = self.folder(name), plan.settings
-        if run.training.exists():
+        if run.training.exists() or not ranks.leads():
             return
         h, output = calibration.sample(plan.origin.site, plan.origin.target)
         random = partial(baselines.random, h, output, settings.width, seed=self._baseline_seed)
         if trainer:
             found, at = trainer.dictionary(h), trainer.position
             reached = _Reached(at.tokens, trainer.coefficient, at.curve)
+        elif plan.given:
+            found, reached = plan.given, _Reached()
         else:
             made = {"neurons": partial(baselines.neurons, h), "pca": partial(baselines.pca, h)}
             found, reached = made.get(plan.name, random)(settings.l0), _Reached()
@@ -222,6 +273,7 @@ class Job:
                     heldout=ours,
                     heldout_baseline=random,
                     notes=notes,
+                    imported=self.budget.imported,
                     **vars(reached),
                 )
                 store.save_json(run.training, result)

@@ -10,13 +10,14 @@ from typing import Any
 from unmix.core.dictionary import Origin
 from unmix.core.display import track
 from unmix.core.errors import UnmixError
-from unmix.core.hardware import free_disk, pick_device
+from unmix.core.hardware import PRECISIONS, free_disk, pick_device
 from unmix.core.site import Site
 from unmix.inputs import files
 from unmix.inputs.activations import Activations, Cache, Captured
 from unmix.inputs.arrays import Stored
 from unmix.inputs.corpus import tokenise
 from unmix.inputs.model import Model
+from unmix.inputs.placement import Until
 from unmix.inputs.sources import Source, Src
 from unmix.studies.budget import Budget
 from unmix.studies.folder import Device, RunFolder
@@ -31,12 +32,24 @@ class Data:
 
 
 class FromText:
-    def __init__(self, model: str | Path | Model, text: Src, device: Device, options: DataOptions):
+    """`until` has the sites that will be read."""
+
+    def __init__(
+        self,
+        model: str | Path | Model,
+        text: Src,
+        device: Device,
+        options: DataOptions,
+        until: Until = (),
+        bos: bool = True,
+    ) -> None:
         self.text, self.options = Source(text, options.column), options
         self.heldout = Source(options.heldout, options.column) if options.heldout else None
         for source in filter(None, (self.text, self.heldout)):
             source.check()
-        self.model = model = Model.of(model, device)
+        self.model = model = Model.of(
+            model, device, dtype=PRECISIONS.get(options.dtype or ""), until=until, bos=bos
+        )
         self.context = int(options.context or min(128, model.max_context))
         if self.context > model.max_context:
             raise UnmixError(f"--context is at most {model.max_context:,} for {model.name}.")
@@ -47,9 +60,7 @@ class FromText:
         model = self.model
         if site is None and output_site:
             raise UnmixError("--output-site needs --site, the input: mlp_in.3 for mlp_out.3.")
-        if site is None and not model.sites.family:
-            raise UnmixError(f"{model.name} needs --site.\n{model.sites.choices()}")
-        reads = model.site(site or Site("resid_pre", len(model.sites.blocks) // 2))
+        reads = model.site(site or model.sites.middle())
         writes = model.site(output_site or reads)
         if writes != reads and not model.feeds(reads, writes):
             raise UnmixError(
@@ -60,6 +71,7 @@ class FromText:
     def identity(self) -> dict[str, Any]:
         return {
             "model": self._id.fingerprint,
+            "dtype": None if self._id.dtype == "float32" else self._id.dtype,
             "context": self.context,
             "bos": self.model.tokenizer.bos,
             "text": self.text.digest,
@@ -91,8 +103,8 @@ class FromText:
 
 class FromFile:
     def __init__(self, path: str | Path, device: Device, options: DataOptions) -> None:
-        if options.context or options.column:
-            raise UnmixError("--context and --column do not apply to --activations.")
+        if options.context or options.column or options.dtype:
+            raise UnmixError("--context, --column and --dtype do not apply to --activations.")
         heldout = options.heldout if isinstance(options.heldout, list) else [options.heldout]
         if len(heldout) > 1:
             raise UnmixError("With --activations, --heldout takes one file of activations.")
@@ -116,10 +128,13 @@ class FromFile:
         text, heldout, *_ = *map(files.digest, self.paths), None
         return {"text": text, "heldout": heldout, "keep_outliers": self.options.keep_outliers}
 
-    def open(self, folder: RunFolder, budget: Budget, sites: Sequence[Site | None]) -> Data:
+    def parts(self, budget: Budget) -> tuple[Stored, Stored]:
         parts = ("all", "all") if len(self.paths) == 2 else ("train", "heldout")
         train = Stored(self.paths[0], parts[0], self.device, budget.tokens)
-        heldout = Stored(self.paths[-1], parts[1], self.device, budget.heldout)
+        return train, Stored(self.paths[-1], parts[1], self.device, budget.heldout)
+
+    def open(self, folder: RunFolder, budget: Budget, sites: Sequence[Site | None]) -> Data:
+        train, heldout = self.parts(budget)
         for part in (train, heldout):  # reading a block refuses NaN
             for _ in track(part, "Checking", len(part)):
                 pass

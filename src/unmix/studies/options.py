@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unmix.core.errors import UnmixError
-from unmix.core.options import Options, count, positive
+from unmix.core.options import Options, count, one_of, positive
 
 MAX_WIDTH = 2**22
 MAX_TOKENS = 10**12
@@ -17,7 +17,7 @@ SKIPS = ("sanity", "baselines", "untrained", "scores")
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(Options):
-    """How to read the input.
+    """How to read the input, and what else all the dictionaries of a job share.
 
     Parameters
     ----------
@@ -31,6 +31,10 @@ class DataOptions(Options):
         Also train on tokens whose norm is over 5 times the median.
     cache_gb
         Most disk to use for activations that a later pass or the survey needs.
+    dtype
+        The model's precision, float32 or bfloat16. Default: bfloat16 past 3 billion parameters.
+    callback
+        A function that gets each line of metrics.jsonl as a dict, as FILE.py:NAME.
     """
 
     context: int | None = None
@@ -38,8 +42,11 @@ class DataOptions(Options):
     column: str | None = None
     keep_outliers: bool = False
     cache_gb: float = 4.0
+    dtype: str | None = None
+    callback: str | None = None
 
     def __post_init__(self) -> None:
+        one_of(self.dtype, "dtype", ("float32", "bfloat16"))
         if self.context is not None:
             count(self.context, "context", 2**15, 8)
         if not self.cache_gb >= 0:

@@ -1,14 +1,12 @@
 """One dictionary to make: its options, checked and turned into settings."""
 
 import math
-import runpy
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from unmix.core.dictionary import Origin
+from unmix.core.dictionary import Dictionary, Origin
 from unmix.core.errors import UnmixError
-from unmix.core.options import count
+from unmix.core.options import count, from_file
 from unmix.studies.material import FromFile, FromText
 from unmix.studies.options import MAX_SEED, MAX_TOKENS, MAX_WIDTH, TrainOptions, check_l0
 from unmix.training.penalty import PenaltyRecipe
@@ -22,7 +20,7 @@ L0 = 32
 
 @dataclass(frozen=True)
 class Plan:
-    """`recipe` is None for a baseline. `size` is the bytes of its two matrices."""
+    """`recipe` is None for a baseline or a `given` one. `size` is its two matrices' bytes."""
 
     name: str
     recipe: type[Recipe] | None
@@ -31,6 +29,7 @@ class Plan:
     tokens: int
     snapshots: list[int]  # steps
     size: int
+    given: Dictionary | None = None
 
     @classmethod
     def of(cls, options: TrainOptions, source: FromText | FromFile, seed: int) -> "Plan":
@@ -70,8 +69,10 @@ class Plan:
 
     def choices(self) -> dict[str, Any]:
         """What a folder records, and compares when the command is given again."""
-        origin, names = self.origin, ("width", "l0", "coefficient", "rate", "seed", "auxk")
+        origin, names = self.origin, ["width", "seed"]
+        names += [] if self.given else ["l0", "coefficient", "rate", "auxk"]
         return {
+            "dictionary": self.given and self.given.digest,
             "site": origin.site and str(origin.site),
             "output_site": str(origin.output_site) if origin.transcodes else None,
             "recipe": self.name,
@@ -84,16 +85,12 @@ def find_recipe(recipe: str | type[Recipe]) -> tuple[str, type[Recipe] | None]:
     """A recipe's name and class, from its name, FILE.py:CLASS, or the class itself."""
     found: Any = recipe
     if isinstance(recipe, str):
-        file, _, name = recipe.rpartition(":")
         if (known := recipe.lower()) in (*RECIPES, *BASELINES):
             return known, RECIPES.get(known)
-        if not file.endswith(".py"):
+        if ".py:" not in recipe:
             choices = ", ".join([*RECIPES, *BASELINES])
             raise UnmixError(f"There is no recipe '{recipe}'.\nUse {choices}, or FILE.py:CLASS.")
-        if not (path := Path(file).expanduser()).is_file():
-            raise UnmixError(f"There is no file {file} to read the recipe from.")
-        if (found := runpy.run_path(str(path)).get(name)) is None:
-            raise UnmixError(f"{file} has no class {name}.")
+        found = from_file(recipe, "recipe")
     if not (isinstance(found, type) and issubclass(found, Recipe)):
         raise UnmixError(f"The recipe {recipe} is not a subclass of unmix.Recipe.")
     for method in ("forward", "finish"):

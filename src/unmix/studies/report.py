@@ -12,8 +12,7 @@ from unmix.core.errors import UnmixError
 from unmix.evals.misses import SecondLook
 from unmix.evals.points import Design, Measured, Point
 from unmix.evals.scores import Evaluation
-from unmix.reports import comparison_page, probe_page, steer_page
-from unmix.reports.browser import Findings
+from unmix.reports import browser, comparison_page, probe_page, steer_page
 from unmix.reports.comparison import Comparison
 from unmix.reports.monitoring import Monitoring
 from unmix.reports.page import render
@@ -53,8 +52,16 @@ def report(folder: str | Path, *, out: str | Path | None = None) -> Path:
     with run.writing(), progress("Writing the report", None):
         surveys = [Survey.load(file) for file in run.surveys] if run.surveys[0].exists() else []
         looks = [store.load_json(file, SecondLook) for file in sorted(run.misses.glob("*.json"))]
-        found = Findings(surveys, run.evaluations(), looks, run.label_sets(), run.explained())
-        _write(path, render(Training.load(run.training), found))
+        found = browser.Findings(
+            surveys, run.evaluations(), looks, run.label_sets(), run.explained()
+        )
+        beside = None
+        if surveys and surveys[0].width > browser.INLINE:
+            data, total = path.with_name(f"{path.stem}-data"), surveys[0].width // browser.SHARD + 3
+            for name, packed in track(browser.shards(found), "  feature pages", total):
+                _write(data / f"{name}.js", [browser.as_script(name, packed)])
+            beside = quote(data.name)
+        _write(path, render(Training.load(run.training), found, beside))
     return path.resolve()
 
 

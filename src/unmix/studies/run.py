@@ -4,9 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from unmix.chat.options import ChatOptions
+from unmix.core import ranks
 from unmix.inputs.model import Model
 from unmix.inputs.sources import Src
+from unmix.reports.forecast import Forecast
 from unmix.reports.results import Run
+from unmix.studies import forecast
 from unmix.studies.exam import Exam
 from unmix.studies.folder import Device
 from unmix.studies.material import FromText
@@ -21,10 +24,11 @@ def run(
     text: Src,
     *,
     out: str | Path,
+    dry_run: bool = False,
     seed: int = 0,
     device: Device = None,
     **options: Any,
-) -> Run:
+) -> Run | Forecast:
     """From a model and some text to scored, browsable features.
 
     `options` are those of `train` and `evaluate`. Every step's input is checked before the first
@@ -34,6 +38,9 @@ def run(
     job = prepare(model, text, None, out, device, {"": {}}, options | {"seed": seed})
     assert isinstance(job.source, FromText)
     model = job.source.model
+    if dry_run:
+        return forecast.training(job, job.budget.survey)
+    job.check()
     job.budget.check_survey(job.home.path)
     exam = Exam(scoring, chat, job.home, seed, model.device)
     exam.check(model)
@@ -41,6 +48,11 @@ def run(
 
     training = finish(job)
     survey(out, model=model, seed=seed)
-    with job.home.writing():
-        exam.give({job.home: model})
-    return Run(training, job.home.evaluations()[0], report(out))
+
+    def conclude() -> Run:
+        with job.home.writing():
+            exam.give({job.home: model})
+        return Run(training, job.home.evaluations()[0], report(out))
+
+    with ranks.together():
+        return ranks.led(conclude)

@@ -10,6 +10,7 @@ from unmix.core.errors import UnmixError
 from unmix.inputs.model import Model
 from unmix.probes.probe import Probe
 from unmix.studies.folder import RunFolder
+from unmix.studies.steer_options import finite
 from unmix.studies.steer_plan import clamp
 
 Saved = str | Path | Edit | Direction
@@ -31,6 +32,11 @@ def load_edit(given: Saved, latent: int | None, positive: str | None) -> Edit:
             file = folder.path / directions.FILE
             given = Edit.load(file if file.exists() else given)
     return given if isinstance(given, Edit) else Add(given)
+
+
+def scaled(edit: Edit, strength: float) -> Edit:
+    finite(strength)
+    return edit if strength == 1 else edit.scaled(strength)
 
 
 def unlimited(edit: Edit) -> list[Edit]:

@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from unmix.core import ranks
 from unmix.core.errors import UnmixError
 from unmix.inputs.model import Model
 from unmix.inputs.sources import Src
+from unmix.reports.forecast import Forecast
 from unmix.reports.results import Training
+from unmix.studies import forecast
 from unmix.studies.folder import Device, RunFolder
 from unmix.studies.job import Job
 from unmix.studies.material import FromFile, FromText
@@ -22,18 +25,19 @@ def train(
     *,
     out: str | Path,
     activations: str | Path | None = None,
+    dry_run: bool = False,
     seed: int = 0,
     device: Device = None,
     **options: Any,
-) -> Training:
+) -> Training | Forecast:
     """Train one dictionary into the folder `out`, and measure it on held-out tokens.
 
     `options` are the flags of `unmix train`, such as site, recipe, width, l0 and tokens. `recipe`
-    may be a subclass of `Recipe`. The same call again continues where it stopped.
+    may be a subclass of `Recipe`, and `callback` a function. The same call again continues where
+    it stopped. `dry_run` returns the estimated time, memory and disk.
     """
-    return finish(
-        prepare(model, text, activations, out, device, {"": {}}, options | {"seed": seed})
-    )
+    job = prepare(model, text, activations, out, device, {"": {}}, options | {"seed": seed})
+    return forecast.training(job) if dry_run else finish(job)
 
 
 def train_many(
@@ -58,7 +62,9 @@ def train_many(
             "digits, dots and dashes."
         )
     job = prepare(model, text, activations, out, device, dictionaries, options)
-    failed = job.run()
+    job.check()
+    with ranks.together():
+        failed = job.run()
     return {
         name: None if name in failed else Training.load(job.folder(name).training)
         for name in dictionaries
@@ -79,9 +85,10 @@ def prepare(
     merged = {name: {"seed": 0, **options, **own} for name, own in dictionaries.items()}
     chosen = {name: (own.pop("seed"), TrainOptions(**own)) for name, own in merged.items()}
     home.check_writable()
+    sites = [own.output_site or own.site for _, own in chosen.values()]
     source: FromText | FromFile
     if model is not None and text is not None and activations is None:
-        source = FromText(model, text, device, data)
+        source = FromText(model, text, device, data, sites)
     elif model is None and text is None and activations is not None:
         source = FromFile(activations, device, data)
     else:
@@ -91,7 +98,10 @@ def prepare(
 
 def finish(job: Job) -> Training:
     """Run a job of one dictionary."""
-    if failures := job.run():
+    job.check()
+    with ranks.together():
+        failures = job.run()
+    if failures:
         raise UnmixError(
             f"{job.home.path}: {failures['']}\n"
             f"Try a --rate below {job.plans[''].settings.rate:g}, with a new --out."

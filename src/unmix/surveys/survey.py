@@ -16,6 +16,7 @@ from unmix.surveys.firings import BEFORE
 FILE = "survey.safetensors"
 TOP = 16  # strongest examples kept for each latent
 BINS = 32  # of each latent's histogram; one example is drawn from each
+NEIGHBOURS = 8
 BANDS = 4  # equal parts of the range from 0 to a latent's maximum
 
 
@@ -46,7 +47,7 @@ class Survey:
     peaks: Tensor  # [latent, slot], the activation that each example was kept for
     documents: Tensor  # [latent, slot]
     random_windows: Tensor  # [window, position], tokens
-    neighbours: Tensor  # [latent, rank]
+    neighbours: Tensor  # [latent, rank]; a baseline's have no ranks, here or below
     cosines: Tensor  # [latent, rank]
     promoted: Tensor  # [latent, rank], tokens; no ranks if the site has no known route to logits
 
@@ -61,20 +62,23 @@ class Survey:
 
     def top(self, latent: int, count: int = TOP) -> list[Example]:
         """The strongest examples, no two from one context or with the same run-up to the peak."""
-        return self._examples(latent, self._top_slots(latent)[:count])
+        return self._examples(latent, self.top_slots(latent)[:count])
 
     def band(self, latent: int, band: int, count: int = BINS) -> list[Example]:
         """Random examples spread over a quarter of the range: band 0 is the faintest, 3 the top."""
+        return self._examples(latent, self.band_slots(latent, band, count))
+
+    def band_slots(self, latent: int, band: int, count: int) -> list[int]:
         peaks, windows = self.peaks.numpy()[latent].tolist(), self.windows.numpy()[latent]
         low, high = (peaks[0] * edge / BANDS for edge in (band, band + 1))
         inside = (slot for slot in reversed(range(TOP, TOP + BINS)) if low < peaks[slot] <= high)
         slots = list({windows[slot].tobytes(): slot for slot in inside}.values())
         count = min(count, len(slots))
-        return self._examples(latent, [slots[i * len(slots) // count] for i in range(count)])
+        return [slots[i * len(slots) // count] for i in range(count)]
 
     def fires_on(self, latent: int) -> list[str]:
         """The peak tokens of the strongest examples, most common first."""
-        peaks = self.windows.numpy()[latent, self._top_slots(latent), BEFORE].tolist()
+        peaks = self.windows.numpy()[latent, self.top_slots(latent), BEFORE].tolist()
         pieces = Counter(self.pieces[token] for token in peaks)
         return [piece for piece, _ in pieces.most_common() if piece]
 
@@ -87,7 +91,7 @@ class Survey:
         pieces = ((self.pieces[t] for t in row if t >= 0) for row in self.random_windows.tolist())
         return [tuple(filter(None, row)) for row in pieces]
 
-    def _top_slots(self, latent: int) -> list[int]:
+    def top_slots(self, latent: int) -> list[int]:
         return np.flatnonzero(self.peaks.numpy()[latent, :TOP]).tolist()
 
     def _examples(self, latent: int, slots: list[int]) -> list[Example]:

@@ -1,42 +1,31 @@
 """The training loop: optimiser, constraints, dead latents, curves and checkpoints."""
 
 import math
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from unmix.core import store
+from unmix.core import ops, ranks, store
+from unmix.core.checkpoints import checkpointed
 from unmix.core.dictionary import Dictionary
 from unmix.core.display import progress
 from unmix.core.errors import UnmixError
 from unmix.inputs.activations import Activations
 from unmix.inputs.stream import Frame, Stream
 from unmix.training.adam import Adam
+from unmix.training.metrics import CurvePoint
 from unmix.training.penalty import PenaltyRecipe
 from unmix.training.recipe import Recipe
 
-CHECKPOINT_SECONDS = 30.0
 CURVE_POINTS = 100
 BLOWN_UP = 1e4  # a batch's FVU at which training has diverged
 
 
 class Diverged(UnmixError):
     pass
-
-
-@dataclass(frozen=True)
-class CurvePoint:
-    """Averages over the training batches since the previous point."""
-
-    tokens: int
-    fvu: float
-    l0: float
-    dead: float
-    coefficient: float | None = None
 
 
 @dataclass
@@ -50,7 +39,8 @@ class _Position:
 class Trainer:
     """One recipe, which reads in one frame and writes in another, and continues its checkpoint.
 
-    `pauses` maps a step to a function to call on reaching it.
+    `pauses` maps a step to a function to call on reaching it, and `log` gets each point of the
+    curve. Ranks share out the one dense product, and each repeats the rest of the step.
     """
 
     def __init__(
@@ -62,6 +52,7 @@ class Trainer:
         self.position = _Position()
         self.last_fired = reads.mean.new_zeros(self.settings.width, dtype=torch.long)
         self.pauses: dict[int, Callable[[], None]] = {}
+        self.log: Callable[[CurvePoint], None] = lambda _: None
         if checkpoint and checkpoint.exists():
             self.load(checkpoint)
 
@@ -78,13 +69,14 @@ class Trainer:
         at = self.position
         if len(x):
             self.recipe.dead = self.dead
-            with torch.enable_grad():
+            with torch.enable_grad(), ops.split_among_ranks():
                 loss, codes, again = self.recipe(x, y)
                 loss.backward()
             with torch.no_grad():
                 figures = torch.stack([again.sub_(y).norm(), y.norm(), loss]).tolist()
                 error, total = figures[0] ** 2, figures[1] ** 2
-                if not (math.isfinite(figures[2]) and error <= BLOWN_UP * max(total, y.numel())):
+                sound = math.isfinite(figures[2]) and error <= BLOWN_UP * max(total, y.numel())
+                if ranks.anywhere(not sound):
                     raise Diverged(f"Training diverged at step {at.step:,}.")
                 self.optimizer.step(self.settings.rate_at(at.step), at.step)
                 self.recipe.after_step(at.step, len(codes.values) / len(x))
@@ -98,12 +90,14 @@ class Trainer:
         """Train on what is left of the stream's current group, yielding after each step."""
         settings, at = self.settings, self.position
         sites = self.reads.site, self.writes.site
+        self._align()
         for x, y in stream.batches(*sites, settings.batch, settings.seed, at.step):
             self.step(x, y)
             if (settings.steps - at.step) % max(1, settings.steps // CURVE_POINTS) == 0:
                 self._record()
             if at.step in self.pauses or at.step == settings.steps:
-                self._check_weights()
+                if ranks.anywhere(not self._finite()):
+                    raise Diverged(f"Training diverged at step {at.step:,}.")
             if at.step in self.pauses:
                 self.pauses[at.step]()
             if at.step == settings.steps:
@@ -114,15 +108,22 @@ class Trainer:
         at = self.position
         tokens, error, total, firings = at.sums
         if total:
-            dead = float(self.dead.float().mean())
-            at.curve.append(
-                CurvePoint(at.tokens, error / total, firings / tokens, dead, self.coefficient)
-            )
+            means = error / total, firings / tokens, float(self.dead.float().mean())
+            rate = self.settings.rate_at(at.step - 1)
+            at.curve.append(CurvePoint(at.tokens, *means, self.coefficient, at.step, rate))
+            self.log(at.curve[-1])
         at.sums = _Position().sums
 
-    def _check_weights(self) -> None:
-        if not all(weight.sum().isfinite() for weight in self.recipe.parameters()):
-            raise Diverged(f"Training diverged at step {self.position.step:,}.")
+    def _finite(self) -> bool:
+        return all(weight.sum().isfinite() for weight in self.recipe.parameters())
+
+    def _align(self) -> None:
+        """Ranks on unlike hardware round differently, and must not drift apart."""
+        if ranks.count() > 1:
+            sums = [float(weight.detach().sum()) for weight in self.recipe.parameters()]
+            if ranks.anywhere(sums != ranks.agreed(sums)):
+                for tensor in self._state().values():
+                    ranks.share(tensor)
 
     @torch.no_grad()
     def dictionary(self, sample: Tensor) -> Dictionary:
@@ -139,9 +140,13 @@ class Trainer:
             threshold=None if found.threshold is None else found.threshold / writes.scale,
         )
 
+    def release(self) -> None:
+        """Free what only further steps would need."""
+        self.optimizer.state.clear()
+        self.recipe.zero_grad()
+
     def save(self) -> None:
-        self._check_weights()
-        if self.checkpoint:
+        if self.checkpoint and ranks.leads() and self._finite():
             store.save_tensors(self.checkpoint, self._state(), self.position)
 
     def load(self, path: Path) -> None:
@@ -155,31 +160,29 @@ class Trainer:
 
 def fit(
     trainers: Sequence[Trainer], activations: Activations
-) -> Iterator[tuple[Trainer, Diverged | None]]:
-    """Train side by side on one pass over the activations. Yields each trainer as it stops.
-
-    Checkpoints are spaced so that, all together, they take at most a thirtieth of the time.
-    """
-    stream = Stream(activations, [frame for t in trainers for frame in (t.reads, t.writes)])
+) -> Generator[tuple[Trainer, Diverged | None], None, None]:
+    """Train side by side on one pass over the activations. Yields each trainer as it stops."""
+    frames = [frame for t in trainers for frame in (t.reads, t.writes)]
     total = sum(t.settings.steps * t.settings.batch for t in trainers)
     done = sum(t.position.step * t.settings.batch for t in trainers)
     running = list(trainers)
-    due = dict.fromkeys(running, time.monotonic() + CHECKPOINT_SECONDS)
     del trainers  # so that each one's memory is freed when it stops
-    with progress("Training", total, done) as advance:
+
+    def save() -> None:
+        for trainer in running:
+            trainer.save()
+
+    with checkpointed(save) as tick, progress("Training", total, done) as advance:
+        stream = Stream(activations, frames, tick)
         while running:
             behind = min(running, key=lambda t: stream.locate(t.position.step, t.settings.batch)[0])
             failure = None
             try:
                 for _ in behind.take_turn(stream):
                     advance(behind.settings.batch)
-                    if (now := time.monotonic()) >= due[behind]:
-                        behind.save()
-                        spent = (time.monotonic() - now) * len(running)
-                        due[behind] = now + max(CHECKPOINT_SECONDS, 30 * spent)
+                    tick()
             except Diverged as error:
                 failure = error
             if failure or behind.position.step == behind.settings.steps:
                 running.remove(behind)
-                del due[behind]
                 yield behind, failure

@@ -13,8 +13,26 @@ const div = (className, ...children) => make("div", { className }, ...children);
 const span = (className, ...children) => make("span", { className }, ...children);
 const heading = (title, remark = "") => make("h3", {}, title, " ", span("note", remark));
 
+// A shard is inside the page or, if the dictionary is wide, a script beside it that calls `arrived`.
+const awaited = {};
+const arrived = (name, text) => awaited[name].splice(0).forEach((resolve) => resolve(text));
+
+function packed(name) {
+  const folder = byId("browser").dataset.shards;
+  if (!folder) return byId(`shard-${name}`).textContent;
+  return new Promise((resolve) => {
+    (awaited[name] ??= []).push(resolve);
+    const script = make("script", { src: `${folder}/${name}.js`, onload: () => script.remove() });
+    script.onerror = () => {
+      const lost = `The features are in the folder ${decodeURIComponent(folder)}, which must stay beside this file.`;
+      byId("overview").prepend(make("p", { className: "caution" }, lost));
+    };
+    document.head.append(script);
+  });
+}
+
 async function unpack(name) {
-  const binary = atob(byId(`shard-${name}`).textContent);
+  const binary = atob(await packed(name));
   const bytes = new Uint8Array(binary.length);
   for (let i = 0; i < bytes.length; i++) bytes[i] = binary.charCodeAt(i);
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
@@ -31,7 +49,22 @@ function token(text) {
   return span("token", text.trim() ? visible(text).trim() : visible(text).replaceAll(" ", "␣"));
 }
 
-function example([tokens, values], maximum) {
+// An empty piece, part of a character, joins the next one.
+function spelled(index, [numbers, levels], maximum) {
+  const [tokens, values] = [[], []];
+  let carried = 0;
+  numbers.forEach((number, i) => {
+    carried = Math.max(carried, levels[i]);
+    if (!index.pieces[number]) return;
+    tokens.push(index.pieces[number]);
+    values.push(Number(short((carried * maximum) / index.levels)));
+    carried = 0;
+  });
+  return [tokens, values];
+}
+
+function example(index, stored, maximum) {
+  const [tokens, values] = spelled(index, stored, maximum);
   const pieces = tokens.flatMap((piece, i) => {
     const text = i || !piece.trim() ? piece : piece.replace(/^ /, "");
     if (!values[i]) return visible(text);
@@ -51,7 +84,7 @@ function row(index, latent, figure) {
     span("number", String(latent)),
     label
       ? make("span", { className: "tokens label-text", title: label }, label)
-      : span("tokens", index.firesOn[latent].slice(0, 5).map(token)),
+      : span("tokens", index.firesOn[latent].split("\x1f").filter(Boolean).map(token)),
     span("note", figure),
   );
 }
@@ -99,13 +132,13 @@ function selfExplanation({ text, evidence, threshold, sweeps }) {
 
 function featurePage(index, latent, page) {
   const [count, maximum] = [index.counts[latent], index.maximum[latent]];
-  const list = (examples) => examples.map((one) => example(one, maximum));
+  const list = (examples) => examples.map((one) => example(index, one, maximum));
   const bands = page.bands.map((examples, band) => {
     const [low, high] = [band, band + 1].map((edge) => (100 * edge) / page.bands.length);
     const title = heading(`${low}% to ${high}% of the maximum`, "drawn at random");
     return examples.length ? [title, ...list(examples)] : [];
   });
-  const promotes = index.promotes[latent];
+  const promotes = page.promotes.map((number) => index.pieces[number]);
   const near = page.neighbours // neurons and principal axes are all at right angles, and have none
     .filter((_, i) => page.cosines[i] >= 0.005)
     .map((other, i) => row(index, other, page.cosines[i].toFixed(2)));
@@ -124,7 +157,7 @@ function featurePage(index, latent, page) {
         "",
         count ? [heading("Activations", "counts on a log scale"), ...histogram(page, maximum)] : [],
         promotes.length ? [heading("Promotes", "as the next token"), div("", promotes.map(token))] : [],
-        near.length ? [heading("Nearest neighbours", "by decoder cosine"), ...near] : [],
+        near.length ? [heading("Nearest neighbours", index.roughNeighbours ? "by decoder cosine; some may be missed" : "by decoder cosine"), ...near] : [],
       ),
     ),
   ];
@@ -143,7 +176,7 @@ function miss(index, { latents, texts, answer, strength, reason, examples }) {
     return div(
       "",
       make("h3", {}, link, " ", latents.length > 1 ? outcome(i) : []),
-      examples[i].map((one) => example(one, index.maximum[latent])),
+      examples[i].map((one) => example(index, one, index.maximum[latent])),
     );
   });
   return div("miss", quoted, div("sides", sides), div("note text", `The judge: ${reason || "no reason given."}`));
@@ -151,33 +184,33 @@ function miss(index, { latents, texts, answer, strength, reason, examples }) {
 
 // Search: a latent's number, its labels, the tokens it fires on or promotes, and its strongest examples
 
-let exampleTexts;
-async function readExampleTexts(index) {
-  const texts = [];
-  for (let shard = 0; shard * index.shard < index.counts.length; shard++) {
+let searched;
+async function readSearched(index) {
+  const texts = []; // a wide dictionary has too many examples to read them all
+  for (let shard = 0; index.inline && shard * index.shard < index.counts.length; shard++) {
     for (const page of await unpack(shard)) {
-      texts.push(page.top.map(([tokens]) => tokens.join("").toLowerCase()));
+      texts.push(page.top.map(([numbers]) => numbers.map((i) => index.pieces[i]).join("").toLowerCase()));
     }
   }
-  return texts;
+  return { texts, ...(await unpack("search")) };
 }
 
 async function matches(index, query) {
   const all = index.counts.map((_, latent) => latent);
   if (!query) return all.sort((a, b) => !index.counts[a] - !index.counts[b]);
-  const texts = await (exampleTexts ??= readExampleTexts(index));
+  const { texts, firesOn, promotes } = await (searched ??= readSearched(index));
   const same = (text) => text.trim().toLowerCase() === query;
   const literal = query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
   const phrase = new RegExp(/^\w/.test(query) ? `\\b${literal}` : literal); // "war", not "toward"
   const scores = all.map((latent) => {
-    const rank = index.firesOn[latent].findIndex(same);
+    const rank = firesOn[latent].findIndex(same);
     const meanings = [...(index.labels[latent] ?? []).map(([text]) => text), index.said[latent] ?? ""];
     return (
       15 * meanings.some((text) => phrase.test(text.toLowerCase())) +
       1000 * (String(latent) === query) +
       (rank < 0 ? 0 : 20 / (1 + rank)) +
-      0.5 * index.promotes[latent].some(same) +
-      texts[latent].filter((text) => phrase.test(text)).length
+      0.5 * promotes[latent].some((number) => same(index.pieces[number])) +
+      (texts[latent] ?? []).filter((text) => phrase.test(text)).length
     );
   });
   return all.filter((latent) => scores[latent]).sort((a, b) => scores[b] - scores[a]);
@@ -190,7 +223,7 @@ async function startBrowser() {
     frequent: (latent) => -index.counts[latent],
     rare: (latent) => index.counts[latent] || Number.MAX_VALUE,
     strong: (latent) => -index.maximum[latent],
-    varied: (latent) => -index.firesOn[latent].length,
+    varied: (latent) => -index.variety[latent],
   };
   const [list, search, order] = ["list", "search", "order"].map(byId);
   let listed = [];
@@ -250,4 +283,4 @@ async function startBrowser() {
   }
 }
 
-if (byId("shard-index")) startBrowser();
+if (byId("to-features")) startBrowser();

@@ -37,10 +37,7 @@ class Gated(PenaltyRecipe):
         return Outcome(loss, f.only(f.values > 0), again)
 
     def finish(self, x: Tensor) -> Dictionary:
-        """The gate opens exactly where the magnitude exceeds b_mag − eʳ b_gate."""
-        gain = self.r.exp()
-        return replace(
-            self.dictionary(threshold=(self.magnitude_bias - gain * self.encoder_bias).relu()),
-            encoder=gain[:, None] * self.encoder,
-            encoder_bias=self.magnitude_bias,
-        ).with_unit_decoder()
+        weights = self.encoder, self.encoder_bias, self.r, self.magnitude_bias
+        encoder, bias, threshold = ops.ungated(*weights)
+        found = self.dictionary(threshold=threshold)
+        return replace(found, encoder=encoder, encoder_bias=bias).with_unit_decoder()

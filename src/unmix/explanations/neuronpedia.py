@@ -1,0 +1,41 @@
+"""Labels from Neuronpedia's exports: a row for each explanation."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from unmix.core.errors import UnmixError
+from unmix.explanations.labels import LONGEST, NEURONPEDIA, Label, Labels
+from unmix.inputs import files
+from unmix.inputs.sources import Source
+
+
+def read(given: str | Path | Sequence[str | Path], width: int) -> Labels:
+    """From files, folders or globs. Of a latent's several explanations, the first is kept."""
+    texts, sources = dict[int, str](), set[str]()
+    for path in Source(given).paths:
+        for number, row in enumerate(files.read_rows(path, _choose), 1):
+            index, text = (" ".join(str(row[k]).split()) for k in ("index", "description"))
+            if row["description"] is None or not text:
+                continue
+            if not re.fullmatch(r"[0-9]{1,9}", index) or int(index) >= width:
+                raise UnmixError(
+                    f"{path}, row {number}, labels latent {index[:20]}, and this dictionary's run "
+                    f"from 0 to {width - 1}. Are these another dictionary's labels?"
+                )
+            texts.setdefault(int(index), text[:LONGEST])
+            sources |= {str(row["layer"]).strip()} if row.get("layer") else set()
+    if len(sources) > 1:
+        raise UnmixError(f"These labels mix dictionaries: {', '.join(sorted(sources)[:4])}.")
+    if not texts:
+        raise UnmixError("There are no labels in the files given as --labels.")
+    return Labels.of(NEURONPEDIA, [Label(latent, texts[latent]) for latent in sorted(texts)])
+
+
+def _choose(names: list[str]) -> list[str]:
+    if not {"index", "description"} <= set(names):
+        raise UnmixError(
+            "Neuronpedia's labels have the fields index and description. "
+            f"These have: {', '.join(name[:30] for name in names[:12])}."
+        )
+    return ["index", "description", *{"layer"} & set(names)]
