@@ -51,6 +51,7 @@ def test_run_prints_one_json_object(command, real_model, model_folder, text_file
     assert {path.suffix for path in snapshot(tmp_path)} <= {
         "",
         ".json",
+        ".jsonl",
         ".safetensors",
         ".bin",
         ".html",

@@ -31,9 +31,10 @@ from unmix.studies.material import FromText
 from unmix.studies.options import MAX_SEED, MAX_TOKENS, DataOptions
 from unmix.studies.plan import Plan
 from unmix.studies.train import finish
+from unmix.training import baselines
 from unmix.training.settings import Settings
 
-POOR = 0.5  # an FVU that is worth a warning; 1 is refused
+POOR = 0.5  # an FVU that is worth a warning; a random dictionary's is refused
 L0_OFF = 4  # times the published L0, or one over this, is refused
 
 
@@ -118,14 +119,21 @@ def _check_fit(dictionary: Dictionary, source: FromText, published: float | None
             )
     with tempfile.TemporaryDirectory() as scratch:
         file, text = Path(scratch, "rows"), source.heldout or source.text
-        rows = first_rows(text, model.tokenizer, file, source.context, BLOCK // 2)
+        rows = first_rows(text, model.tokenizer, file, source.context, BLOCK)
         ids = rows.take(list(range(rows.count)))[0]
     content = model.tokenize(ids).content
-    fvu, l0 = _fit(dictionary, *(h[content] for h in model.capture(ids, sites)))
-    figures = f"at {sites[0]} of {model.id.short}, FVU is {fvu:.3g} and L0 is {l0:.3g}"
+    x, h = _usual(origin, *(h[content] for h in model.capture(ids, sites)))
+    (fvu, l0), fitted = _fit(dictionary, x[::2], h[::2]), x[1::2]
+    random = baselines.random(
+        fitted, h[1::2] if origin.transcodes else fitted, dictionary.width, l0, 0
+    )
+    bar = min(1, _fit(random, x[::2], h[::2])[0])
+    figures = (
+        f"at {sites[0]} of {model.id.short}, FVU is {fvu:.3g} (random: {bar:.2g}) and L0 {l0:.3g}"
+    )
     if published and not 1 / L0_OFF < l0 / published < L0_OFF:
         figures, fvu = f"{figures}, against {published:g} as published", math.inf
-    if not (fvu < 1 and l0 > 0):
+    if not (fvu < bar and l0 > 0):
         advice = _better_site(dictionary, model, ids[:4]) or "Check --model and --site."
         raise UnmixError(f"This dictionary does not fit: {figures}.\n{advice}")
     if fvu > POOR:
@@ -133,11 +141,16 @@ def _check_fit(dictionary: Dictionary, source: FromText, published: float | None
     return dictionary.k or max(1, round(l0))
 
 
+def _usual(origin: Origin, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+    """Inputs and targets, without outliers."""
+    usual = Frame.of(None, x, False).usual(x) & Frame.of(None, h, False).usual(h)
+    return origin.wanted(x[usual]), origin.wanted(h[usual])
+
+
 @torch.no_grad()
 def _fit(dictionary: Dictionary, x: Tensor, h: Tensor) -> tuple[float, float]:
-    """FVU and L0, without outliers."""
-    usual = Frame.of(None, x, False).usual(x) & Frame.of(None, h, False).usual(h)
-    codes, h = dictionary.encode(x[usual]), dictionary.origin.wanted(h[usual])
+    """FVU and L0."""
+    codes = dictionary.encode(x)
     fvu = (dictionary.decode(codes) - h).square().sum() / (h - h.mean(0)).square().sum()
     return float(fvu), float(codes.l0().float().mean())
 
@@ -149,6 +162,9 @@ def _better_site(dictionary: Dictionary, model: Model, ids: Tensor) -> str:
     kinds = [k for k in KINDS if model.width(Site(k, 0)) == dictionary.encoder.shape[1]]
     sites = [Site(kind, i) for kind in kinds for i in range(len(model.sites.blocks))]
     content = model.tokenize(ids).content
-    fvus = [_fit(dictionary, h[content], h[content])[0] for h in model.capture(ids, sites)]
+    fvus = [
+        _fit(dictionary, *_usual(origin, h[content], h[content]))[0]
+        for h in model.capture(ids, sites)
+    ]
     fvu, site = min(zip(fvus, map(str, sites), strict=True))
     return f"Try --site {site}, where FVU is {fvu:.2g}." * (fvu < POOR and site != str(origin.site))
