@@ -110,7 +110,8 @@ def test_dictionary_learning(tmp_path, name, state, codes):
     (tmp_path / "config.json").write_text(json.dumps({"trainer": {"dict_class": name, "layer": 3}}))
     for stored in (state, {"step": 9, "ae": state}):
         torch.save(stored, tmp_path / "ae.pt")
-        assert str(agrees(tmp_path, codes).site) == "resid_post.3"
+        gain = W_DEC.norm(dim=1) if name == "AutoEncoder" else 1
+        assert str(agrees(tmp_path, codes * gain, codes @ W_DEC + B_DEC).site) == "resid_post.3"
 
 
 def test_a_pickle_that_would_run_code_is_refused(tmp_path):
@@ -180,6 +181,22 @@ def test_an_import_is_a_run_like_any_other(
     page = unmix.report(out).read_text("utf-8")
     assert "An imported SAELens topk" in page and "Labels by Neuronpedia: 2" in page
     assert unmix.generate(model_folder, "a", edit=out, latent=7).samples
+    unmix.survey(out, tokens="4k", out=tmp_path / "second")
+    assert "Labels by Neuronpedia: 2" in unmix.report(tmp_path / "second").read_text("utf-8")
+
+
+def test_a_probe_follows_an_imports_precision_and_bos_rule(
+    exported, model_folder, text_file, tmp_path
+):
+    cfg = json.loads((exported / "cfg.json").read_text())
+    cfg["metadata"]["prepend_bos"] = False
+    (exported / "cfg.json").write_text(json.dumps(cfg))
+    given = {"model": model_folder, "text": text_file, "dtype": "bfloat16"}
+    assert not unmix.import_(exported, out=tmp_path / "run", **given).origin.bos
+    probed = unmix.probe(
+        model_folder, tiny.labelled(200), dictionary=tmp_path / "run", out=tmp_path / "p"
+    )
+    assert probed.kind == "sparse"
 
 
 def test_without_text_it_is_checked_on_our_own_and_a_survey_needs_some(

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import unmix
 from unmix import Dictionary, Survey, UnmixError
 from unmix.core import store
+from unmix.inputs.placement import device_map
 from unmix.surveys.tally import Tally
 
 
@@ -150,6 +151,8 @@ def test_a_large_model_is_bfloat16_and_leaves_later_blocks_on_disk(
     tiny.tokenizer().save_pretrained(path)
     whole, texts = unmix.Model.load(path, dtype=torch.bfloat16), tiny.documents(3, words=9)
     monkeypatch.setattr("unmix.inputs.placement.LARGE", 1000)
+    assert not any(w.is_meta for w in unmix.Model.load(path, until=[None]).module.parameters())
+    monkeypatch.setattr("unmix.inputs.placement.free_memory", lambda _: 1000)
     model = unmix.Model.load(path, until=["mlp_out.0"])
     assert [next(block.parameters()).is_meta for block in model.sites.blocks] == [False, True, True]
     assert model.id == whole.id and torch.equal(model.logits(texts), whole.logits(texts))
@@ -162,3 +165,13 @@ def test_a_large_model_is_bfloat16_and_leaves_later_blocks_on_disk(
     assert unmix.survey(tmp_path / "0").survey.promotes(0) and Survey.load(tmp_path / "0").tokens
     with pytest.raises(UnmixError, match="dtype bfloat16, not"):
         unmix.train(path, text_file, out=tmp_path / "0", dtype="float32", **options)
+
+
+def test_blocks_are_spread_over_devices_and_all_else_is_on_the_first():
+    module, devices = tiny.model("llama").module, [torch.device("cpu"), torch.device("meta")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("unmix.inputs.placement.free_memory", lambda _: 0)
+        places = device_map(module, torch.float32, devices, ["resid_post.1"])
+    assert [places.pop(f"model.layers.{i}") for i in range(3)] == ["cpu", "meta", "disk"]
+    assert {"model.embed_tokens", "model.norm", "lm_head"} <= set(places)
+    assert set(places.values()) == {"cpu"}

@@ -43,7 +43,9 @@ def test_the_demo_is_clear_of_its_baseline(demo):
     assert found["fvu"] < 0.2 and Path(found["report"]).stat().st_size > 10**6
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/recipes.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/recipes.md", "docs/scale.md"]
+)
 def test_the_python_in_the_manual_runs(demo, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks

@@ -19,6 +19,7 @@ from torch.testing import assert_close
 
 import unmix
 from unmix import Dictionary, Survey
+from unmix.core import store
 from unmix.reports.results import Training
 
 pytestmark = pytest.mark.slow
@@ -55,9 +56,9 @@ def test_two_ranks_give_what_one_does(model_folder, text_file, tmp_path):
         fvu = Training.load(two / file.relative_to(one)).fvu
         assert fvu == pytest.approx(Training.load(file).fvu, rel=0.01)
     # The two dictionaries may differ in their last bits, so one rank surveys the other's again.
-    command = "-m", "unmix", "survey", two / "dictionaries/topk", "--out", tmp_path / "again"
+    command = "survey", two / "dictionaries/topk", "--out", tmp_path / "again"
     script = "import unmix.cli, unmix.inputs.activations as a; a.BLOCK = 1024; unmix.cli.main()"
-    subprocess.run([sys.executable, "-c", script, *command[2:]], env=FLOAT32, check=True)
+    subprocess.run([sys.executable, "-c", script, *command], env=FLOAT32, check=True)
     merged, whole = Survey.load(two / "dictionaries/topk"), Survey.load(tmp_path / "again")
     assert merged.tokens == whole.tokens > 19_000
     assert merged.histogram.equal(whole.histogram) and merged.peaks.equal(whole.peaks)
@@ -80,9 +81,16 @@ def test_a_killed_rank_stops_the_job_and_the_same_command_resumes_it(
         workers = psutil.Process(job.pid).children()
         next(one for one in workers if one.environ()["RANK"] == "1").send_signal(stop)
         assert job.wait(120) != 0 and not psutil.wait_procs(workers, 30)[1]
-        assert (out / "checkpoint.safetensors").exists() and not (out / "training.json").exists()
+        assert not (out / "training.json").exists()
+        saved = store.load_header(out / "checkpoint.safetensors", dict)["curve"]
+    assert len(saved) == lines(out / "metrics.jsonl") >= 60  # SIGTERM lost nothing
+    (tmp_path / "log.py").write_text(
+        f"def log(row): print(file=open({str(tmp_path / 'seen')!r}, 'a'))"
+    )
+    flags += "--callback", f"{tmp_path}/log.py:log"
     command = [*torchrun(2), "-m", "unmix", "train", model_folder, *flags]
     found = json.loads(subprocess.run(command, env=FLOAT32, stdout=subprocess.PIPE).stdout)
+    assert lines(tmp_path / "seen") == len(found["curve"]) - len(saved)
     alone = unmix.train(model_folder, text_file, out=tmp_path / "alone", **options)
     assert found["fvu"] == pytest.approx(alone.fvu, rel=0.01) and found["tokens"] == alone.tokens
 

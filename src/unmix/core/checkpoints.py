@@ -46,6 +46,9 @@ def checkpointed(save: Callable[[], None]) -> Iterator[Callable[[], None]]:
     }
     try:
         yield tick
+    except OSError:
+        held.clear()  # the job stops anyway, and must say that it could not save
+        raise
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

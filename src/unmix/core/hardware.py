@@ -134,7 +134,9 @@ def require_memory(needed: float, device: torch.device, job: str, fix: str) -> N
     _require(needed, free_memory(device), f"memory on {device}", job, fix)
 
 
-def require_disk(needed: float, path: Path, job: str, fix: str) -> None:
+def require_disk(needed: float, path: Path, job: str, fix: str, *begun: str) -> None:
+    """What the job has already written, as the globs `begun`, counts towards its need."""
+    needed -= sum(file.stat().st_size for pattern in begun for file in path.glob(pattern))
     _require(needed, free_disk(path), f"disk at {path}", job, fix)
 
 

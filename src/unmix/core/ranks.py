@@ -21,7 +21,8 @@ from unmix.core.errors import UnmixError, first_line
 
 T = TypeVar("T")
 
-PATIENCE = timedelta(days=2)  # the others wait while the leader tokenises, measures or judges
+PATIENCE = timedelta(days=2)  # while the leader tokenises, measures or judges
+SILENCE = timedelta(hours=1)  # at any other time, after which a rank is taken to be lost
 
 _group: ContextVar[Any] = ContextVar("group", default=None)
 
@@ -53,6 +54,12 @@ def together() -> Iterator[None]:
         yield
 
 
+def require_own(device: torch.device) -> None:
+    own = device.type != "cuda" or str(device.index) == os.environ.get("LOCAL_RANK")
+    if count() > 1 and anywhere(not own):
+        raise UnmixError("Under torchrun each rank takes a GPU of its own. Leave out --device.")
+
+
 def led(work: Callable[[], T]) -> T:
     """The leader does the work alone, and every rank gets its result."""
     if not leads():
@@ -72,7 +79,7 @@ def leader_first(work: Callable[[], T]) -> T:
 def agreed(value: T) -> T:
     """The leader's value."""
     box = [value]
-    _call(dist.broadcast_object_list, box, 0, device=torch.device("cpu"))
+    _call(dist.broadcast_object_list, box, 0, patient=True)
     return box[0]
 
 
@@ -104,15 +111,15 @@ def joined(*columns: Tensor) -> list[Tensor]:
     return whole
 
 
-def _call(collective: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
+def _call(collective: Callable[..., Any], *arguments: Any, patient: bool = False) -> None:
     try:
-        if group := _group.get():
-            collective(*arguments, group=group, **keywords)
+        if groups := _group.get():
+            collective(*arguments, group=groups[patient])
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
         raise UnmixError(
-            f"Another rank has stopped: {first_line(error)}\nThe same command continues."
+            f"Lost contact with another rank: {first_line(error)}\nThe same command continues."
         ) from error
 
 
@@ -127,9 +134,16 @@ def _within(group: Any) -> Iterator[None]:
 
 @cache
 def _connect() -> Any:
-    """A group of our own, since the user's program may have one with another backend."""
+    """Two groups of our own, the second patient. The user's program may have another backend."""
     if not dist.is_initialized():
         dist.init_process_group("gloo", timeout=PATIENCE)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    return dist.new_group(backend=backend, timeout=PATIENCE)
+    backend = "gloo"
+    local = int(os.environ.get("LOCAL_RANK", 0))
+    if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        torch.cuda.set_device(local)
+        backend = "cpu:gloo,cuda:nccl"
+    return [
+        dist.new_group(backend=backend, timeout=SILENCE),
+        dist.new_group(backend="gloo", timeout=PATIENCE),
+    ]

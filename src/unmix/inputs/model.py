@@ -59,7 +59,8 @@ class Model:
         """Load a hub name or a folder, on the accelerator if there is one.
 
         `device="cuda:0,cuda:1"` spreads the blocks. A model of over 3 billion parameters loads in
-        bfloat16 by default, and leaves on disk the blocks past all the sites in `until`.
+        bfloat16 by default. One that crowds its devices leaves on disk the blocks past all the
+        sites in `until`.
         """
         name, devices = _full_name(name), pick_devices(device)
         module, tokenizer, revision = pretrained.load(name, devices, dtype, revision, until)
@@ -94,7 +95,7 @@ class Model:
                     bos=bos,
                     until=until,
                 )
-            except UnmixError as error:
+            except pretrained.Unloadable as error:
                 raise UnmixError(f"{first_line(error)}\nIf it has moved, pass --model.") from error
         if given.id.fingerprint != was.fingerprint or given.tokenizer.bos != bos:
             raise UnmixError(

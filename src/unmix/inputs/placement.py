@@ -7,25 +7,34 @@ from typing import Any
 import torch
 from accelerate.utils import align_module_device
 
+from unmix.core.errors import UnmixError
+from unmix.core.hardware import free_memory
 from unmix.core.site import Site
 from unmix.inputs.hooks import Sites
 
-LARGE = 3 * 10**9  # parameters, past which a model loads in bfloat16 and only as far as it is read
+LARGE = 3 * 10**9  # parameters, past which a model loads in bfloat16
 
 Until = Sequence[str | Site | None]  # None stands for the default site
 
 
-def device_map(skeleton: Any, devices: Sequence[torch.device], until: Until) -> dict[str, Any]:
+def device_map(
+    skeleton: Any, dtype: torch.dtype, devices: Sequence[torch.device], until: Until
+) -> dict[str, Any]:
     """For `from_pretrained`; empty if the whole model goes on one device.
 
-    Blocks are spread evenly, and all else is on the first device. In a large model, the blocks
-    past the last of the sites stay in their files, and are read each time a pass needs them.
+    Blocks are spread evenly, and all else is on the first device. If the model would take over
+    half of the free memory, the blocks past the last of the sites stay in their files, and are
+    read each time a pass needs them.
     """
-    until = until if skeleton.num_parameters() > LARGE else ()
+    if skeleton.num_parameters() * dtype.itemsize <= sum(map(free_memory, set(devices))) / 2:
+        until = ()
     if len(devices) == 1 and not until:
         return {}
     sites = Sites(skeleton)
-    blocks = [sites.find(site)[1].module for site in sites.layers()[1:]]
+    try:
+        blocks = [sites.find(site)[1].module for site in sites.layers()[1:]]
+    except UnmixError:  # its blocks cannot be found, so it stays in one piece
+        return {}
     depths = [
         next((i + 1 for i, block in enumerate(blocks) if module in block.modules()), len(blocks))
         for module in (sites.find(site or sites.middle())[1].module for site in until)

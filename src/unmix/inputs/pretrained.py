@@ -21,6 +21,10 @@ from unmix.core.hardware import require_memory
 from unmix.inputs import placement
 
 
+class Unloadable(UnmixError):
+    pass
+
+
 def load(
     name: str,
     devices: Sequence[torch.device],
@@ -43,7 +47,8 @@ def load(
         if dtype is None and skeleton.num_parameters() > placement.LARGE:
             note(f"{name} is large, so it loads in bfloat16.")
             dtype = torch.bfloat16
-        dtype, places = dtype or torch.float32, placement.device_map(skeleton, devices, until)
+        dtype = dtype or torch.float32
+        places = placement.device_map(skeleton, dtype, devices, until)
         for device in devices:
             parts = [part for part, place in places.items() if place == str(device)]
             weights = {
@@ -92,7 +97,7 @@ def _loading(name: str) -> Iterator[None]:
         with _quiet():
             yield
     except (OSError, ValueError, SafetensorError) as error:
-        raise UnmixError(
+        raise Unloadable(
             f"Cannot load the model '{name}': {first_line(error)}\n"
             "Give a Hugging Face name, such as distilbert/distilgpt2, or a model's folder."
         ) from error

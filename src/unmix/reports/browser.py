@@ -67,16 +67,26 @@ def shards(found: Findings) -> Iterator[tuple[str, str]]:
         "maximum": [_short(value) for value in survey.maximum.tolist()],
         "variety": list(map(len, fires_on)),
         "firesOn": [SEPARATOR.join(tokens[:LISTED]) for tokens in fires_on],
-        "labels": labels,
+        "label": [labels[i][0][0] if labels[i] else "" for i in latents],
         "rules": RULES,
-        "said": {latent: one.text for latent, one in found.explained.items()},
     }
     yield "index", _pack(index)
-    yield "search", _pack({"firesOn": fires_on, "promotes": survey.promoted.tolist()})
+    meanings = [[text for text, *_ in labels[i]] for i in latents]
+    for latent, said in found.explained.items():
+        meanings[latent].append(said.text or "")
+    yield (
+        "search",
+        _pack({"firesOn": fires_on, "promotes": survey.promoted.tolist(), "meanings": meanings}),
+    )
     yield "misses", _pack(_misses(survey, found.evaluations[0]) if found.evaluations else {})
     for number, first in enumerate(latents[::SHARD]):
         own = latents[first : first + SHARD]
-        yield str(number), _pack([_page(survey, i) | {"self": explained.get(i)} for i in own])
+        yield (
+            str(number),
+            _pack(
+                [_page(survey, i) | {"self": explained.get(i), "labels": labels[i]} for i in own]
+            ),
+        )
 
 
 def _page(survey: Survey, latent: int) -> dict[str, Any]:

@@ -93,7 +93,7 @@ def audit(
         texts += [example.text for example in survey.top(given.latent)]
         words = [word for token in survey.fires_on(given.latent)[:5] if (word := token.strip())]
 
-    style = styled(model := unedited(model, device), wanted.chat)
+    style = styled(model := unedited(model, device, folder), wanted.chat)
     if run:
         run.load_model(model, device)
     inputs = Inputs(

@@ -84,7 +84,8 @@ class Budget:
         memory = self.training_memory(weights, widths, together=False)
         require_memory(memory, device, "Training", "Lower --width.")
         fix = "Lower --width or --tokens, or move --out."
-        require_disk(self.training_disk(weights, characters), out, "Training", fix)
+        begun = "**/checkpoint.safetensors", "tokens/*.bin"
+        require_disk(self.training_disk(weights, characters), out, "Training", fix, *begun)
 
     def check_splicing(self, device: torch.device, vocabulary: int) -> None:
         logits = 4 * self.context * vocabulary
@@ -93,4 +94,4 @@ class Budget:
     def check_survey(self, out: Path) -> None:
         fix = "Use a narrower dictionary."
         require_memory(self.survey_memory, torch.device("cpu"), "The survey", fix)
-        require_disk(self.survey_disk, out, "The survey", "Free some space.")
+        require_disk(self.survey_disk, out, "The survey", "Free some space.", "tallies/[!.]*")

@@ -107,7 +107,7 @@ def surveyed(home: RunFolder, model: str | Path | Model | None, device: Device) 
     done = trained_points(home, design)
     for untrained, where in ((False, model), (True, home.path / UNTRAINED_MODEL)):
         if runs := [run for p, run in done.items() if (p.recipe == UNTRAINED) == untrained]:
-            loaded = runs[0].load_model(where, device)
+            loaded = runs[0].load_model(where, device, whole=False)
             survey_together(runs, loaded, design.seed)
             found |= dict.fromkeys(runs, loaded)
     return found

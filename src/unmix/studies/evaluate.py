@@ -8,7 +8,6 @@ from unmix.chat.options import ChatOptions
 from unmix.chat.spending import Quote
 from unmix.core import store
 from unmix.core.errors import UnmixError
-from unmix.core.hardware import pick_device
 from unmix.core.options import count
 from unmix.evals.interpretability import Sheet
 from unmix.evals.misses import SecondLook, sample_misses
@@ -51,7 +50,7 @@ def evaluate(
     """
     scoring, run = EvalOptions.take(options), RunFolder(folder)
     chat, comparing = ChatOptions(**options), run.design.exists() and not misses
-    where = model.device if isinstance(model, Model) else pick_device(device)
+    where = model.device if isinstance(model, Model) else device
     if not comparing:
         run.require_model()
         run.require(run.surveys[0], "survey")

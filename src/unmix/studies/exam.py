@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from unmix.chat.options import ChatOptions
 from unmix.core import store
 from unmix.core.display import note, track
 from unmix.core.errors import UnmixError
+from unmix.core.hardware import pick_device
 from unmix.core.options import count
 from unmix.evals.interpretability import Answers, Drawn, Paper, Sheet
 from unmix.evals.pairs import read_pairs
@@ -19,7 +18,7 @@ from unmix.inputs.activations import Cache
 from unmix.inputs.model import Model
 from unmix.judges import load_judge
 from unmix.judges.question import Question
-from unmix.studies.folder import RunFolder
+from unmix.studies.folder import Device, RunFolder
 from unmix.studies.options import MAX_QUESTIONS, MAX_SEED, EvalOptions
 from unmix.surveys.survey import Survey
 
@@ -45,7 +44,7 @@ class Exam:
         chat: ChatOptions,
         home: RunFolder,
         seed: int,
-        device: torch.device,
+        device: Device,
         *,
         comparing: bool = False,
     ) -> None:
@@ -54,7 +53,7 @@ class Exam:
         asked = questions, count(seed, "seed", MAX_SEED, 0), comparing
         name = Path(options.pairs).name if options.pairs else "built in, model-written"
         self.paper, self.device = Paper(read_pairs(options.pairs), name, *asked), device
-        self.judge = judge = load_judge(options.judge, chat, home.replies, device)
+        self.judge = judge = load_judge(options.judge, chat, home.replies, pick_device(device))
         self.swap = not (judge.symmetric or options.one_order)
         self.questions_file = store.file_name("questions", (self.paper.pairs, asked)) + ".json"
         identity = judge.identity, self.questions_file, self.swap

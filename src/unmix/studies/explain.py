@@ -53,7 +53,7 @@ def explain(
     if chat and not dry_run:
         chat.check()
     with run.writing():
-        labeller = _labeller(run, run.load_model(model, where), survey, chosen, seed)
+        labeller = _labeller(run, run.load_model(model, device, whole=False), survey, chosen, seed)
         if chat and dry_run:
             return labeller.quote(chat)
         found = labeller.by_model(chat) if chat else labeller.by_rules()

@@ -60,6 +60,7 @@ class RunFolder:
         self.metrics, self.tallies = path / "metrics.jsonl", path / "tallies"
         self.questions, self.misses = path / "questions", path / "misses"
         self.labels, self.replies = path / "labels", self.home.path / "replies"
+        self.imported_labels = self.labels / "neuronpedia.json"
         self.self_explanations = path / "self-explanations.json"
         self.probing, self.monitoring = path / "probing.json", path / "monitoring.json"
         self.steering, self.result = path / "steering.json", path / "result.json"
@@ -86,7 +87,9 @@ class RunFolder:
         if not file.exists():
             raise UnmixError(f"{self.path} has no {file.name} yet. Run `unmix {command}` first.")
 
-    def require_shared(self) -> None:
+    def require_shared(self, device: torch.device) -> None:
+        """Ranks need the same files, and a GPU each."""
+        ranks.require_own(device)
         if ranks.anywhere(not self.record.exists()):
             raise UnmixError(f"Some ranks cannot see {self.path}. It must be on shared storage.")
 
@@ -213,6 +216,15 @@ class RunFolder:
         assert origin.model
         until = [] if whole else [origin.site, origin.target]
         return Model.recorded(origin.model, origin.bos, model, device, until)
+
+
+def model_for(given: str | Path | Model, device: Device, *saved: object) -> Model:
+    """If one of `saved` is a dictionary's run folder, load with its precision and BOS rule."""
+    files = (RunFolder(one).training for one in saved if isinstance(one, str | Path))
+    for origin in (Training.load(file).origin for file in files if file.is_file()):
+        if origin.model:
+            return Model.of(given, device, dtype=getattr(torch, origin.model.dtype), bos=origin.bos)
+    return Model.of(given, device)
 
 
 @contextmanager

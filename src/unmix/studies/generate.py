@@ -18,7 +18,7 @@ from unmix.probes.probe import as_list
 from unmix.reports.steering import Generated, Sample
 from unmix.steering.material import Style
 from unmix.steering.trials import shown
-from unmix.studies.folder import Device
+from unmix.studies.folder import Device, model_for
 from unmix.studies.options import MAX_SEED, SamplingOptions
 from unmix.studies.saved import Saved, directions_of, load_edit, scaled
 
@@ -47,7 +47,7 @@ def generate(
         raise UnmixError("Give a prompt, and an --edit to try on it.")
     found = scaled(Together([load_edit(one, latent, positive) for one in given]), strength)
     found = (_ablation(directions_of(found)) if ablate else found).at(positions)
-    model = Model.of(model, device)
+    model = model_for(model, device, *given)
     style, asked = Style.of(model, plain), [p for p in prompts for _ in range(samples)]
     jobs = [(one, style.prompt(p), i) for one in (NOTHING, found) for i, p in enumerate(asked)]
     texts = list(

@@ -89,7 +89,7 @@ def import_(
     result = finish(Job(source, run, {"": plan}))
     if labelled:
         with run.writing():
-            store.save_json(run.labels / "neuronpedia.json", labelled)
+            store.save_json(run.imported_labels, labelled)
     return result
 
 
@@ -125,7 +125,7 @@ def _check_fit(dictionary: Dictionary, source: FromText, published: float | None
     x, h = _usual(origin, *(h[content] for h in model.capture(ids, sites)))
     (fvu, l0), fitted = _fit(dictionary, x[::2], h[::2]), x[1::2]
     random = baselines.random(
-        fitted, h[1::2] if origin.transcodes else fitted, dictionary.width, l0, 0
+        fitted, h[1::2] if origin.transcodes else fitted, dictionary.width, min(l0, x.shape[1]), 0
     )
     bar = min(1, _fit(random, x[::2], h[::2])[0])
     figures = (
@@ -150,9 +150,12 @@ def _usual(origin: Origin, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
 @torch.no_grad()
 def _fit(dictionary: Dictionary, x: Tensor, h: Tensor) -> tuple[float, float]:
     """FVU and L0."""
-    codes = dictionary.encode(x)
-    fvu = (dictionary.decode(codes) - h).square().sum() / (h - h.mean(0)).square().sum()
-    return float(fvu), float(codes.l0().float().mean())
+    error = firings = 0.0
+    for part, wanted in zip(x.split(128), h.split(128), strict=True):  # a misfit is not sparse
+        codes = dictionary.encode(part)
+        error += float((dictionary.decode(codes) - wanted).square().sum())
+        firings += len(codes.values)
+    return error / float((h - h.mean(0)).square().sum()), firings / len(x)
 
 
 def _better_site(dictionary: Dictionary, model: Model, ids: Tensor) -> str:

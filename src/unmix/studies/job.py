@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from unmix.core import ranks, store
-from unmix.core.display import note
+from unmix.core.display import FOLLOWS, note
 from unmix.core.errors import UnmixError
 from unmix.core.hardware import fast_dtype, waves
 from unmix.core.options import from_file
@@ -55,7 +55,7 @@ class Job:
         widest, longest = max(p.settings.width for p in leading), max(p.tokens for p in leading)
         sizes = max(self.widths), widest, longest, source.context, len(self.sizes)
         self.budget = Budget(*sizes, imported=any(plan.given for plan in every))
-        given = source.options.callback
+        given = None if FOLLOWS else source.options.callback
         self.callback = from_file(given, "callback") if isinstance(given, str) else given
         if given is not None and not callable(self.callback):
             raise UnmixError("The callback must be a function of one argument.")
@@ -87,7 +87,7 @@ class Job:
                 done = "imported" if self.budget.imported else "trained"
                 note(f"{self.home.path} is already {done}.")
             else:
-                self.home.require_shared()
+                self.home.require_shared(self.source.device)
                 data = ranks.leader_first(
                     lambda: self.source.open(self.home, self.budget, self.sites)
                 )
@@ -218,6 +218,8 @@ class Job:
         if run.training.exists() or not ranks.leads():
             return
         h, output = calibration.sample(plan.origin.site, plan.origin.target)
+        if plan.origin.mean_free and output is h:
+            h = output = plan.origin.wanted(h)
         random = partial(baselines.random, h, output, settings.width, seed=self._baseline_seed)
         if trainer:
             found, at = trainer.dictionary(h), trainer.position

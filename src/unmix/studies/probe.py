@@ -24,7 +24,7 @@ from unmix.probes.probe import Probe
 from unmix.probes.split import TEST, Split
 from unmix.reports.probing import Probing
 from unmix.studies import saved
-from unmix.studies.folder import Device, RunFolder
+from unmix.studies.folder import Device, RunFolder, model_for
 from unmix.studies.options import MAX_SEED
 from unmix.studies.probe_job import ProbeJob
 from unmix.studies.probe_options import ColumnOptions, ProbeOptions
@@ -95,7 +95,7 @@ def probe(
         others = [one.as_chats() for one in others]
     fresh = [unseen(one, sides.seen, split.classes, bool(split.data.words)) for one in others]
 
-    model = Model.of(model, device)
+    model = model_for(model, device, dictionary)
     if model.edited:
         raise UnmixError("A probe records its model unedited. Leave the `model.edit` block first.")
     if dictionary is not None:

@@ -9,7 +9,7 @@ from unmix.core import store
 from unmix.core.errors import UnmixError
 from unmix.inputs.model import Model
 from unmix.reports.sheet import Sheet
-from unmix.studies.folder import Device, RunFolder
+from unmix.studies.folder import Device, RunFolder, model_for
 from unmix.studies.report import load_sheet, report_sheet
 
 S = TypeVar("S", bound=Sheet)
@@ -34,8 +34,8 @@ def study(
         return replace(load_sheet(run), report=report_sheet(run, run.report))  # type: ignore[return-value]
 
 
-def unedited(given: str | Path | Model, device: Device) -> Model:
-    if (model := Model.of(given, device)).edited:
+def unedited(given: str | Path | Model, device: Device, dictionary: object = None) -> Model:
+    if (model := model_for(given, device, dictionary)).edited:
         raise UnmixError("A study records its model unedited. Leave the `model.edit` block first.")
     return model
 

@@ -17,7 +17,7 @@ from unmix.inputs.model import Model
 from unmix.reports.steering import Steering
 from unmix.steering.material import Style
 from unmix.steering.trials import Sampling
-from unmix.studies.folder import Device, RunFolder
+from unmix.studies.folder import Device, RunFolder, model_for
 from unmix.studies.options import MAX_SEED, SamplingOptions
 from unmix.studies.report import report_steering
 from unmix.studies.steer_job import SteerJob
@@ -53,7 +53,7 @@ def steer(
             "Say how to measure the effect: --classifier, --words, --judge or --function, or give "
             "questions with two answers as --prompts."
         )
-    model = Model.of(model, device)
+    model = model_for(model, device, source.dictionary)
     if model.edited or not model.causal:
         raise UnmixError("Steering needs a model that writes text, outside any `model.edit` block.")
     if plan.given:

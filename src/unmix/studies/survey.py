@@ -50,6 +50,8 @@ def survey(
     source = None if text is None else Source(text, column)
     if source:
         source.check()
+    if not (source or run.settings("train")["text"] or run.survey_tokens.exists()):
+        raise UnmixError(f"{run.path} keeps no text. Pass --text to survey it.")
     if dry_run:
         origin, budget = Training.load(run.training).origin, run.budget()
         model, rows = (
@@ -62,8 +64,8 @@ def survey(
             ranks.led(partial(_branch, run, run := RunFolder(out)))
         with run.writing():
             if chosen := ranks.led(partial(_claim, run, source, limit, seed)):
-                run.require_shared()
                 model, budget = run.load_model(model, device, whole=False), run.budget()
+                run.require_shared(model.device)
                 budget.check_survey(run.path)
                 limit, source = (
                     chosen["tokens"] or budget.survey,
@@ -96,10 +98,7 @@ def _claim(
     if _known(run, chosen):
         shutil.rmtree(run.survey_tokens, ignore_errors=True)
     elif not (source or begun):
-        kept = (
-            f"only the {trained['tokens']:,} tokens of its budget" if trained["text"] else "no text"
-        )
-        raise UnmixError(f"{run.path} keeps {kept}. Pass --text to survey more.")
+        raise UnmixError(f"{run.path} does not keep that much text. Pass --text to survey it.")
     return chosen
 
 
@@ -174,6 +173,8 @@ def _branch(run: RunFolder, new: RunFolder) -> None:
         if not new.training.exists():
             copies = {file: new.tokens / file.name for file in run.tokens.glob("*.*")}
             copies |= {file: new.path / file.name for file in (*run.dictionaries, run.training)}
+            if run.imported_labels.exists():
+                copies = {run.imported_labels: new.imported_labels} | copies
             for file, copy in copies.items():
                 with store.atomic(copy) as scratch:
                     shutil.copyfile(file, scratch)

@@ -10,7 +10,8 @@ import torch
 from unmix.core import ranks, store
 from unmix.core.checkpoints import checkpointed
 from unmix.core.dictionary import Dictionary
-from unmix.core.display import note, progress
+from unmix.core.display import progress
+from unmix.core.errors import UnmixError
 from unmix.inputs.activations import Activations, Block
 from unmix.surveys.firings import Firings
 from unmix.surveys.tally import Tally
@@ -20,7 +21,8 @@ BLOCKS_AT_ONCE = {"cpu": 4, "cuda": 16}  # other devices leave the tally to the 
 
 @dataclass
 class _Position:
-    key: str  # names the dictionaries, and how the text is dealt to the ranks
+    key: str
+    dealt_to: str
     turns: int = 0
 
 
@@ -37,14 +39,17 @@ def gather(
         BLOCKS_AT_ONCE[device.type],
         [folder / f"{i}.safetensors" for i in ranks.numbers()],
     )
-    made_of = [one.digest for one in dictionaries], activations.tokens, seed, size, len(files)
-    at, own = _Position(store.file_name("", made_of)), files[ranks.number()]
-    tallies = [Tally(dictionary.width, device) for dictionary in dictionaries]
-    if own.exists():
-        if (saved := store.load_header(own, _Position)).key == at.key:
-            at, tallies = saved, list(_load(own, len(tallies), device))
-        else:
-            note("The survey starts again: it was begun on other devices or ranks.")
+    key = store.file_name("", ([one.digest for one in dictionaries], activations.tokens, seed))
+    at, own = _Position(key, f"{len(files)} rank(s), on {device.type}"), files[ranks.number()]
+    if own.exists() and (saved := store.load_header(own, _Position)).key == key:
+        if saved.dealt_to != at.dealt_to:
+            raise UnmixError(
+                f"This survey was begun with {saved.dealt_to}, and this is {at.dealt_to}.\n"
+                f"Continue it as it began, or delete {folder} to start again."
+            )
+        at, tallies = saved, list(_load(own, len(dictionaries), device))
+    else:
+        tallies = [Tally(dictionary.width, device) for dictionary in dictionaries]
 
     def save() -> None:
         state = {f"{i}.{k}": t for i, one in enumerate(tallies) for k, t in one.state().items()}

@@ -44,6 +44,8 @@ def read(file: Path) -> Foreign:
         site=_site(trainer) if buffer.get("io", "out") == "out" else None,
         context=buffer.get("ctx_len"),
     ).centred(centred)
+    if named == "AutoEncoder":
+        found = found.with_unit_decoder()
     # A backup from the middle of training still expects normalised activations.
     return found.scaled(1 / stored["norm_factor"]) if stored.get("norm_factor") else found
 

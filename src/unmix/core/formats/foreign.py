@@ -31,7 +31,7 @@ class Foreign:
     threshold: Tensor | None = None
     model: str | None = None
     site: str | None = None
-    output_site: str | None = None
+    output_site: str | None = None  # "" for a transcoder that does not name it
     context: int | None = None
     bos: bool = True
     l0: float | None = None  # as published
@@ -64,6 +64,16 @@ class Foreign:
             encoder=self.encoder * scale,
             decoder=self.decoder / scale,
             decoder_bias=self.decoder_bias / scale,
+        )
+
+    def with_unit_decoder(self) -> Self:
+        """Its tool multiplies the pre-activations by the decoder's norms, and divides them out."""
+        norms = self.decoder.norm(dim=1, keepdim=True).clamp(min=1e-30)
+        return replace(
+            self,
+            encoder=self.encoder * norms,
+            encoder_bias=self.encoder_bias * norms[:, 0],
+            decoder=self.decoder / norms,
         )
 
     def without_mean(self) -> Self:

@@ -40,18 +40,17 @@ def read(file: Path) -> Foreign:
         encoder, bias, threshold = ops.ungated(encoder, bias, t["r_mag"], t["b_mag"])
     elif kind != "topk":
         threshold = t.get("threshold", torch.zeros_like(bias)).relu()
-    elif cfg.get("rescale_acts_by_decoder_norm"):
-        norms = decoder.norm(dim=1, keepdim=True).clamp(min=1e-30)
-        encoder, bias, decoder = encoder * norms, bias * norms[:, 0], decoder / norms
     found = Foreign(
         f"SAELens {named}",
         *(encoder, bias, decoder, t["b_dec"], k, threshold),
         model=hub_name(cfg.get("model_name")),
         site=cfg.get("hook_name") or cfg.get("hook_point"),
-        output_site=cfg["hook_name_out"] if named in TRANSCODERS else None,
+        output_site=(cfg.get("hook_name_out") or "") if named in TRANSCODERS else None,
         context=cfg.get("context_size"),
         bos=cfg.get("prepend_bos") is not False,
     ).centred(cfg.get("apply_b_dec_to_input", named not in TRANSCODERS))
+    if k and cfg.get("rescale_acts_by_decoder_norm"):
+        found = found.with_unit_decoder()
     found = _normalised(found, cfg.get("normalize_activations"), file)
     return found.without_mean() if _saw_no_mean(found, cfg) else found
 

@@ -77,7 +77,7 @@ function example(index, stored, maximum) {
 }
 
 function row(index, latent, figure) {
-  const [label] = index.labels[latent]?.[0] ?? [];
+  const label = index.label[latent];
   return make(
     "a",
     { className: "row", href: `#${latent}` },
@@ -101,8 +101,8 @@ function histogram(page, maximum) {
   return [div("histogram", bars), div("ends note", span("", "0"), span("", short(maximum)))];
 }
 
-function labels(index, latent) {
-  return (index.labels[latent] ?? []).map(([text, author, detection, baseline]) => {
+function labels(index, page) {
+  return page.labels.map(([text, author, detection, baseline]) => {
     const by = author === index.rules ? "A rule about tokens, not model-written" : `Written by ${author}`;
     const score = detection === "n/a" ? "Not scored." : `Detection ${detection}; an unrelated label ${baseline}.`;
     return div("meaning", div("text", text), div("note", `${by}. ${score}`));
@@ -149,7 +149,7 @@ function featurePage(index, latent, page) {
   return [
     make("h1", {}, `Latent ${latent}`),
     div("note", summary),
-    div("meanings", labels(index, latent), page.self ? selfExplanation(page.self) : []),
+    div("meanings", labels(index, page), page.self ? selfExplanation(page.self) : []),
     div(
       "columns",
       div("", count ? [heading("Strongest examples"), ...list(page.top)] : [], bands.reverse().flat()),
@@ -198,15 +198,14 @@ async function readSearched(index) {
 async function matches(index, query) {
   const all = index.counts.map((_, latent) => latent);
   if (!query) return all.sort((a, b) => !index.counts[a] - !index.counts[b]);
-  const { texts, firesOn, promotes } = await (searched ??= readSearched(index));
+  const { texts, firesOn, promotes, meanings } = await (searched ??= readSearched(index));
   const same = (text) => text.trim().toLowerCase() === query;
   const literal = query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
   const phrase = new RegExp(/^\w/.test(query) ? `\\b${literal}` : literal); // "war", not "toward"
   const scores = all.map((latent) => {
     const rank = firesOn[latent].findIndex(same);
-    const meanings = [...(index.labels[latent] ?? []).map(([text]) => text), index.said[latent] ?? ""];
     return (
-      15 * meanings.some((text) => phrase.test(text.toLowerCase())) +
+      15 * meanings[latent].some((text) => phrase.test(text.toLowerCase())) +
       1000 * (String(latent) === query) +
       (rank < 0 ? 0 : 20 / (1 + rank)) +
       0.5 * promotes[latent].some((number) => same(index.pieces[number])) +
