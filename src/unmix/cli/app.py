@@ -13,6 +13,7 @@ from unmix.chat.options import ChatOptions
 app = cyclopts.App(
     name="unmix",
     help=unmix.__doc__,
+    help_format="plaintext",  # the others import a parser, which takes a third of the time
     version=unmix.__version__,
     default_parameter=Parameter(negative=(), consume_multiple=True),
     result_action="return_value",

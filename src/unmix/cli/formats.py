@@ -7,7 +7,6 @@ from cyclopts import Parameter
 
 import unmix
 from unmix.cli.app import TEXT, Device, Json, Moved, Out, Seed, app, show
-from unmix.cli.dictionaries import DATA, Data
 from unmix.cli.steering import SAVED, Latent, Positive, Strength
 
 UNSTATED = "Default: what the files say."
@@ -26,17 +25,16 @@ def import_(
     tokens: Annotated[str, Parameter(help="How much of the text to keep for a survey.")] = "1M",
     labels: Annotated[list[str] | None, Parameter(help="Neuronpedia's explanations.")] = None,
     scale: Annotated[float | None, Parameter(help="SAELens's norm_scaling_factor.")] = None,
-    data: Data = DATA,
+    column: Annotated[str | None, Parameter(help="The column that holds the text.")] = None,
+    context: Annotated[int | None, Parameter(help="Tokens at once. Default: up to 128.")] = None,
+    dtype: Annotated[str | None, Parameter(help="The model's: float32 or bfloat16.")] = None,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Bring in a dictionary from SAELens, sparsify, Gemma Scope or dictionary_learning."""
-    options: dict[str, Any] = vars(data) | {
-        "model": model,
-        "site": site,
-        "output_site": output_site,
-    }
+    options: dict[str, Any] = {"model": model, "site": site, "output_site": output_site}
+    options |= {"column": column, "context": context, "dtype": dtype}
     options |= {"text": text, "tokens": tokens, "labels": labels, "scale": scale}
     show(unmix.import_(path, out=out, seed=seed, device=device, **options), as_json)
 

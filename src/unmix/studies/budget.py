@@ -55,7 +55,7 @@ class Budget:
         memory = (2 if self.imported else 5) * (
             sum(weights) if together else max(weights)
         ) + 16 * self.n**2
-        memory += (4 * 4 * self.calibration + 2 * GROUP * BLOCK) * sum(widths)
+        memory += (4 * 4 * min(self.calibration, self.tokens) + 2 * GROUP * BLOCK) * sum(widths)
         return memory + 2**13 * self.width
 
     def training_disk(self, weights: list[int], characters: float) -> float:

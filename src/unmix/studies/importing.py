@@ -57,7 +57,7 @@ def import_(
 
     `model` and `site` are needed where its files do not name them. It is measured on `text`, of
     which `tokens` are kept for a survey, or else on a little built-in text. `labels` are
-    Neuronpedia's exported explanations. `options` are those of `train` about the input.
+    Neuronpedia's exported explanations. `options` are column, context and dtype, as for `train`.
     """
     run, data = RunFolder(out), DataOptions(**options)
     tokens, seed = count(tokens, "tokens", MAX_TOKENS, 1000), count(seed, "seed", MAX_SEED, 0)
