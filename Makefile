@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS := -n auto --maxprocesses 4 --dist loadgroup --durations 10
 
-.PHONY: demo test test-slow test-findings test-oldest bench bench-demo
+.PHONY: demo test test-slow test-findings test-oldest bench bench-pages bench-demo
 
 demo: .venv/.demo
 	$(BIN)/unmix demo
@@ -30,6 +30,9 @@ bench: .venv-peers/.steering
 	  .venv-peers/bin/python benchmarks/$$script.py || missed=1; \
 	done; exit $$missed
 
+bench-pages: .venv/.demo .venv-dashboard/.installed
+	$(BIN)/python benchmarks/dashboards.py .venv-dashboard/bin/python
+
 bench-demo: .venv/.demo
 	$(BIN)/python benchmarks/job.py demo
 
@@ -46,6 +49,9 @@ endef
 
 .venv-%/.installed: pyproject.toml requirements/%.txt
 	$(call environment,-r requirements/$*.txt -e .)
+
+.venv-dashboard/.installed: requirements/dashboard.txt
+	$(call environment,-r $<)
 
 # It asks for transformers 4, and works with 5.
 .venv-peers/.steering: .venv-peers/.installed

@@ -67,7 +67,7 @@ def wide(text, out):
 
 def long(text, out):
     costs = []
-    for tokens in (300_000, 3_000_000):
+    for tokens in (200_000, 2_000_000):
         folder, size = Path(out, str(tokens)), ("--tokens", tokens)
         options = "--site", "resid_pre.1", "--width", 1024, "--cache-gb", 0, *size
         both = (

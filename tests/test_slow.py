@@ -52,6 +52,12 @@ def test_the_python_in_the_manual_runs(demo, page):
     subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=demo[0], check=True)
 
 
+def test_the_notebook_runs(demo):
+    cells = json.loads((ROOT / "docs/tour.ipynb").read_text("utf-8"))["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    subprocess.run([sys.executable, "-c", code], cwd=demo[0], check=True)
+
+
 def test_clamping_features_of_the_demo_brings_up_their_topics(demo, real_model):
     topics = {
         "tax": "tax|budget|deficit|income",

@@ -66,8 +66,14 @@ class Foreign:
             decoder_bias=self.decoder_bias / scale,
         )
 
+    @property
+    def unit_decoder(self) -> bool:
+        return bool((self.decoder.norm(dim=1) - 1).abs().max() < 1e-5)
+
     def with_unit_decoder(self) -> Self:
         """Its tool multiplies the pre-activations by the decoder's norms, and divides them out."""
+        if self.unit_decoder:
+            return self
         norms = self.decoder.norm(dim=1, keepdim=True).clamp(min=1e-30)
         return replace(
             self,

@@ -118,8 +118,8 @@ def write(ours: Foreign, folder: Path) -> None:
         "reshape_activations": "hook_z" if sites and sites[0].name == "heads" else "none",
         "metadata": metadata,
     }
-    if ours.k:
-        cfg |= {"k": ours.k, "rescale_acts_by_decoder_norm": False}
+    if ours.k:  # rescaling by norms of 1 changes nothing, and SAEDashboard fails without it
+        cfg |= {"k": ours.k, "rescale_acts_by_decoder_norm": ours.unit_decoder}
     if ours.output_site:
         named = next(name for name, plain in TRANSCODERS.items() if plain == kind)
         cfg |= {"architecture": named, "d_out": ours.decoder.shape[1]}
