@@ -52,6 +52,7 @@ endef
 
 .venv-dashboard/.installed: requirements/dashboard.txt
 	$(call environment,-r $<)
+	$(@D)/bin/pip uninstall -qy torchvision torchaudio  # unused, and may not match this torch
 
 # It asks for transformers 4, and works with 5.
 .venv-peers/.steering: .venv-peers/.installed
