@@ -81,7 +81,7 @@ def test_gemma_scope_is_placed_by_its_path(tmp_path):
     folder.mkdir(parents=True)
     np.savez(folder / "params.npz", threshold=OTHER.abs(), **PLAIN)
     assert str(agrees(folder / "params.npz", Z * (OTHER.abs() < Z)).site) == "mlp_out.20"
-    with pytest.raises(UnmixError, match=r"1 dictionaries.*layer_20/width_16k/average_l0_71"):
+    with pytest.raises(UnmixError, match=r"1 folder.*layer_20/width_16k/average_l0_71"):
         Dictionary.load(tmp_path / "gemma-scope-2b-pt-mlp")
 
 
@@ -229,7 +229,8 @@ def test_a_dictionary_that_does_not_fit_is_refused_and_nothing_is_written(
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ("index,description\n256,a", "labels latent 256"),
+        ("index,description\n256.0,a", "labels latent 256,"),
+        ("index,description\n,a", "index '' is no latent"),
         ("index,description,layer\n1,a,3-res\n2,b,4-res", "mix dictionaries: 3-res, 4-res"),
         ("id,text\n1,a", "fields index and description"),
     ],

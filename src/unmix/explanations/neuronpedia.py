@@ -18,12 +18,14 @@ def read(given: str | Path | Sequence[str | Path], width: int) -> Labels:
             index, text = (" ".join(str(row[k]).split()) for k in ("index", "description"))
             if row["description"] is None or not text:
                 continue
-            if not re.fullmatch(r"[0-9]{1,9}", index) or int(index) >= width:
+            if not (whole := re.fullmatch(r"([0-9]{1,9})([.,]0+)?", index)):
+                raise UnmixError(f"{path}, row {number}: the index '{index[:20]}' is no latent's.")
+            if (latent := int(whole[1])) >= width:
                 raise UnmixError(
-                    f"{path}, row {number}, labels latent {index[:20]}, and this dictionary's run "
+                    f"{path}, row {number}, labels latent {latent}, and this dictionary's run "
                     f"from 0 to {width - 1}. Are these another dictionary's labels?"
                 )
-            texts.setdefault(int(index), text[:LONGEST])
+            texts.setdefault(latent, text[:LONGEST])
             sources |= {str(row["layer"]).strip()} if row.get("layer") else set()
     if len(sources) > 1:
         raise UnmixError(f"These labels mix dictionaries: {', '.join(sorted(sources)[:4])}.")

@@ -53,7 +53,8 @@ class Features(Result):
             ]
             title = f"{'Stronger on' if two else 'Features of'} {text[:80]!r}"
             columns = ["Latent", "Peak", "Of max", "Where", "Usually fires on"]
-            tables.append(Table(title, columns, rows, self.notes * (number == len(self.texts))))
+            notes = ["None."] * (not rows) + self.notes * (number == len(self.texts))
+            tables.append(Table(title, columns, rows, notes))
         return tables
 
 

@@ -83,7 +83,9 @@ def _not_found(place: str, files: Iterable[str]) -> UnmixError:
     folders = sorted(str(Path(file).parent) for file in files if Path(file).name in READERS)
     if folders:
         shown = ", ".join(folders[:4]) + ", …" * (len(folders) > 4)
-        return UnmixError(f"{place} holds {len(folders)} dictionaries. Add one's folder: {shown}")
+        return UnmixError(
+            f"{place} has dictionaries in {len(folders)} folder(s). Name one: {shown}"
+        )
     return UnmixError(
         f"There is no dictionary at {place}. `unmix train` makes one.\n"
         f"Other tools' folders hold one of {', '.join(READERS)}."
