@@ -111,5 +111,5 @@ def test_a_recipe_in_the_users_file(text_file, tmp_path):
     unmix.train(tiny.model(), text_file, out=tmp_path / "run", recipe=f"{file}:Double", **SHORT)
     sae = Dictionary.load(tmp_path / "run")
     assert (sae.recipe, sae.k) == ("Double", 8)
-    with pytest.raises(UnmixError, match="has no class Triple"):
+    with pytest.raises(UnmixError, match="has no recipe Triple"):
         unmix.train(tiny.model(), text_file, out=tmp_path / "no", recipe=f"{file}:Triple")

@@ -198,7 +198,7 @@ def test_later_steps_reload_the_model_as_it_was(model_folder, text_file, tmp_pat
         out=tmp_path,
         **SMALL | {"tokens": 5000},
     )
-    with pytest.raises(UnmixError, match="Pass --text to survey more"):
+    with pytest.raises(UnmixError, match="does not keep that much text"):
         unmix.survey(tmp_path, tokens="50k")
     assert unmix.survey(tmp_path, text_file, tokens="50k", seed=3).tokens > 45_000
     assert unmix.survey(tmp_path).tokens > 45_000
