@@ -180,7 +180,8 @@ def test_an_import_is_a_run_like_any_other(
     assert unmix.evaluate(out, **scoring).scores == finished.scores
     page = unmix.report(out).read_text("utf-8")
     assert "An imported SAELens topk" in page and "Labels by Neuronpedia: 2" in page
-    assert unmix.generate(model_folder, "a", edit=out, latent=7).samples
+    latent = int(Survey.load(out).counts.argmax())
+    assert unmix.generate(model_folder, "a", edit=out, latent=latent).samples
     unmix.survey(out, tokens="4k", out=tmp_path / "second")
     assert "Labels by Neuronpedia: 2" in unmix.report(tmp_path / "second").read_text("utf-8")
 
@@ -254,7 +255,9 @@ def test_an_export_comes_back_the_same(tmp_path, threshold, output):
 
 
 def test_parquet_holds_the_statistics_labels_and_examples(command, folder, tmp_path):
-    labels, survey = unmix.explain(folder, [3, 4]).labels, Survey.load(folder)
+    survey = Survey.load(folder)
+    latent = int(survey.counts.argmax())
+    labels = unmix.explain(folder, [latent]).labels
     command("export", folder, "--format", "parquet", "--out", out := tmp_path / "it's [1]")
 
     def rows(name, query):
@@ -263,8 +266,8 @@ def test_parquet_holds_the_statistics_labels_and_examples(command, folder, tmp_p
 
     features = rows("features", "SELECT count, fires_on FROM t ORDER BY latent")
     assert features == [(int(survey.counts[i]), survey.fires_on(i)) for i in range(256)]
-    top = rows("examples", "SELECT text FROM t WHERE latent = 3 AND kind = 'top'")
-    assert top == [(example.text,) for example in survey.top(3)] != []
+    top = rows("examples", f"SELECT text FROM t WHERE latent = {latent} AND kind = 'top'")
+    assert top == [(example.text,) for example in survey.top(latent)] != []
     assert rows("labels", "SELECT label FROM t") == [(one.text,) for one in labels]
     assert "exists already" in command(
         "export", folder, "--format", "saelens", "--out", out, status=2
