@@ -46,9 +46,16 @@ def with_sparsify(rate, folder):
     rows = chunk_and_tokenize(documents(), tokenizer, max_seq_len=CONTEXT, num_proc=1)
     config = sparsify.TrainConfig(
         sparsify.SparseCoderConfig(num_latents=WIDTH, k=K),
-        **{"batch_size": BATCH // CONTEXT, "optimizer": "adam", "lr": rate, "save_every": 10**9},
-        **{"lr_warmup_steps": STEPS // 50, "hookpoints": ["layers.2"], "log_to_wandb": False},
-        **{"save_dir": str(folder), "run_name": "run", "exclude_tokens": [tokenizer.eos_token_id]},
+        batch_size=BATCH // CONTEXT,
+        optimizer="adam",
+        lr=rate,
+        save_every=10**9,
+        lr_warmup_steps=STEPS // 50,
+        hookpoints=["layers.2"],
+        log_to_wandb=False,
+        save_dir=str(folder),
+        run_name="run",
+        exclude_tokens=[tokenizer.eos_token_id],
     )
     model = transformers.AutoModel.from_pretrained(MODEL, num_hidden_layers=3, dtype=torch.float32)
     sparsify.Trainer(config, rows.shuffle(0).take(TOKENS // CONTEXT), model).fit()
@@ -59,12 +66,22 @@ def with_saelens(rate, folder):
     own = {"normalize_activations": "expected_average_only_in", "aux_loss_coefficient": 0}
     config = sae_lens.LanguageModelSAERunnerConfig(
         sae_lens.TopKTrainingSAEConfig(512, WIDTH, k=K, use_sparse_activations=True, **own),
-        **{"model_name": MODEL, "model_class_name": "AutoModelForCausalLM", "verbose": False},
-        **{"hook_name": "gpt_neox.layers.2", "is_dataset_tokenized": False, "streaming": False},
-        **{"training_tokens": TOKENS, "train_batch_size_tokens": BATCH, "context_size": CONTEXT},
-        **{"lr": rate, "lr_warm_up_steps": STEPS // 50, "lr_decay_steps": STEPS // 2},
-        **{"exclude_special_tokens": True, "n_batches_for_norm_estimate": 16},
-        **{"output_path": str(folder), "checkpoint_path": str(folder / "checkpoints")},
+        model_name=MODEL,
+        model_class_name="AutoModelForCausalLM",
+        verbose=False,
+        hook_name="gpt_neox.layers.2",
+        is_dataset_tokenized=False,
+        streaming=False,
+        training_tokens=TOKENS,
+        train_batch_size_tokens=BATCH,
+        context_size=CONTEXT,
+        lr=rate,
+        lr_warm_up_steps=STEPS // 50,
+        lr_decay_steps=STEPS // 2,
+        exclude_special_tokens=True,
+        n_batches_for_norm_estimate=16,
+        output_path=str(folder),
+        checkpoint_path=str(folder / "checkpoints"),
         model_from_pretrained_kwargs={"num_hidden_layers": 3, "dtype": "float32"},
         logger=sae_lens.LoggingConfig(log_to_wandb=False),
     )
