@@ -4,21 +4,16 @@ Usage: python benchmarks/job.py demo | run MODEL --text SRC ... | train ...
 Exits with status 1 if the demo misses its targets, which are set for two CPU cores.
 """
 
-import resource
-import subprocess
 import sys
 import tempfile
-import time
+
+from process import timed
 
 DEMO_MINUTES = {"bfloat16": 5, "float32": 8}
 DEMO_GB = 4
 
 with tempfile.TemporaryDirectory() as folder:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "unmix", *sys.argv[1:], "--out", folder], check=True)
-    seconds = time.perf_counter() - start
-unit = 1 if sys.platform == "darwin" else 1024
-gigabytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit / 1e9
+    _, seconds, gigabytes = timed("-m", "unmix", *sys.argv[1:], "--out", folder, "--json")
 print(f"\n{seconds:.0f} s, peak {gigabytes:.2f} GB")
 
 if sys.argv[1] == "demo":

@@ -6,14 +6,12 @@ and scaled up. Exits with status 1 if unmix misses a target.
 """
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
+from process import timed
 
 import unmix
 from unmix.inputs.label_files import Columns, read_all
@@ -22,19 +20,6 @@ from unmix.probes.control import control_task
 from unmix.probes.split import Split
 
 MODEL, RATIO, GB, EVERY, LAYER = "openai-community/gpt2", 3, 6, 8, 6
-
-
-def timed(*command, meanwhile=lambda: None):
-    with tempfile.TemporaryFile() as output:
-        start = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *map(str, command)], stdout=output)
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-            meanwhile()
-            time.sleep(0.05)
-        seconds = time.perf_counter() - start
-        output.seek(0)
-        unit = 1 if sys.platform == "darwin" else 1024
-        return seconds, ended[2].ru_maxrss * unit / 1e9, json.load(output)
 
 
 def main(files, folder):
@@ -51,7 +36,7 @@ def main(files, folder):
 
     flags = [x for pair in zip(["--data", "--validation", "--heldout"], files) for x in pair]  # noqa: B905
     command = "-m", "unmix", "probe", MODEL, *flags, "--out", folder / "probe", "--json"
-    ours, memory, found = timed(*command, meanwhile=keep_activations)
+    found, ours, memory = timed(*command, meanwhile=keep_activations)
     print(
         f"unmix: {ours:.0f} s, {memory:.1f} GB; {found['accuracy']['value']:.4f} at {found['site']}"
     )
@@ -74,7 +59,7 @@ def main(files, folder):
         "saved": saved,
     }
     (folder / "job.json").write_text(json.dumps(job))
-    usual, its_memory, theirs = timed(
+    theirs, usual, its_memory = timed(
         Path(__file__).with_name("usual_probe.py"), folder / "job.json"
     )
     capture, fits = theirs["capture"], sum(sum(f["seconds"]) for f in theirs["fits"].values())
@@ -85,7 +70,7 @@ def main(files, folder):
     else:
         print(f"Its peak is {its_memory:.1f} GB.")
     print(f"usual: {usual:.0f} s, of which {capture:.0f} capture and {fits:.0f} fit")
-    start = timed("-c", f"import unmix; unmix.probe; unmix.Model.load('{MODEL}'); print(0)")[0]
+    start = timed("-c", f"import unmix; unmix.probe; unmix.Model.load('{MODEL}'); print(0)")[1]
     print(f"Without imports and loading, {ours - start:.0f} s against {capture + fits:.0f} s")
     print(f"{usual / ours:.1f}x (target {RATIO}x, under {GB} GB)")
 

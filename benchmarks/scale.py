@@ -4,27 +4,19 @@ Usage: python benchmarks/scale.py wide|long SRC FOLDER
 Exits with status 1 if a target is missed.
 """
 
-import json
-import os
 import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
+
+from process import timed
 
 MODEL, SITE = "EleutherAI/pythia-70m", "resid_pre.3"
 GB, OPEN_SECONDS = 12, 2
 
 
 def unmix(*arguments):
-    """Its JSON, seconds and peak GB."""
-    start = time.perf_counter()
-    command = [sys.executable, "-m", "unmix", *map(str, arguments), "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        printed = process.stdout.read()
-        usage = os.wait4(process.pid, 0)[2]
-    unit = 1 if sys.platform == "darwin" else 1024
-    return json.loads(printed), time.perf_counter() - start, usage.ru_maxrss * unit / 1e9
+    return timed("-m", "unmix", *arguments, "--json")
 
 
 def step(*arguments):
