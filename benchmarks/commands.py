@@ -93,7 +93,9 @@ def material(folder):
     """Writes docs.jsonl, and returns the rows of each kind of table, header first."""
     sides, chance = [docstrings("scipy"), docstrings("torch")], random.Random(0)
     with (folder / "docs.jsonl").open("w") as file:
-        file.writelines(json.dumps(" ".join(text.split())) + "\n" for side in sides for text in side)
+        file.writelines(
+            json.dumps(" ".join(text.split())) + "\n" for side in sides for text in side
+        )
     starts = {
         " ".join(text.split("\n\n")[0].split()[:30]): label
         for label, side in enumerate(sides)
@@ -134,7 +136,9 @@ def help_seconds():
 
 def main(model, home, only, url):
     tables, met = material(home), True
-    print("| Command | Small input | Whole command, s | Its Python call, s | Peak, GB |\n|-|-|-|-|-|")
+    print(
+        "| Command | Small input | Whole command, s | Its Python call, s | Peak, GB |\n|-|-|-|-|-|"
+    )
     for name in only:
         function, command, small = CASES[name]
         (size, unit), costs = small.split(), []

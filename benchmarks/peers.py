@@ -16,7 +16,7 @@ from sae_lens.training.sae_trainer import SAETrainer
 from sparsify import SparseCoder, SparseCoderConfig
 
 from unmix.core.hardware import fast_dtype
-from unmix.training.recipes import Matryoshka
+from unmix.training.recipes.matryoshka import Matryoshka
 
 VERSIONS = ", ".join(f"{name} {version(name)}" for name in ("torch", "eai-sparsify", "sae-lens"))
 SAELENS = {

@@ -13,7 +13,7 @@ import torch
 from steering_vectors import SteeringVector
 
 import unmix
-from unmix.inputs.kernels import quick_kernels
+from unmix.inputs.kernels import quick_products, replaced
 from unmix.steering.material import Question, Style, built_in
 from unmix.steering.trials import Sampling, Trial, Trials
 
@@ -28,7 +28,7 @@ found = {i: unmix.mean_difference(model, texts[:6], texts[6:], f"resid_post.{i}"
 def ours(positions):
     edits = [unmix.Add(found[i], s).at(positions) for i in LAYERS for s in STRENGTHS]
     trials = [Trial(edit) for edit in edits]
-    with quick_kernels(model.module):
+    with replaced(quick_products(model.module)):
         Trials(style, questions, len(questions), None, Sampling(1, 0, 0)).measure(trials)
     return np.array([trial.effects for trial in trials])
 

@@ -146,9 +146,9 @@ def steered(tmp_path_factory, model_folder):
         function=lambda _, texts: [sum(map(text.count, words)) for text in texts],
         prompts=[f"{HOSTILE} {i}" for i in range(24)],
         neutral=model.generate(["a"] * 30, temperature=0.3, max_new_tokens=40),
-        prompt=["one", "two"],
+        baseline_prompt=["one", "two"],
         out=tmp_path_factory.mktemp("runs") / "steer",
-        **{"samples": 96, "null": 8, "max_new_tokens": 16, "budget": 0.15, "plain": True},
+        **{"samples": 96, "null": 8, "max_new_tokens": 16, "budget": 0.15, "chat": False},
     )
 
 

@@ -123,7 +123,7 @@ def test_pairs_are_read_as_people_save_them_and_halved_without_a_shared_prompt(t
     pairs = [Interchange(f"p{i // 2}", f"q{i // 4}", "a", "b") for i in range(80)]
     first, second = ({prompt for pair in side for prompt in pair[:2]} for side in halves(pairs, 0))
     assert len(first) == len(second) == 30 and not first & second
-    with pytest.raises(UnmixError, match="--test"):
+    with pytest.raises(UnmixError, match="--heldout"):
         halves([Interchange("hub", f"q{i}", "a", "b") for i in range(80)], 0)
 
 

@@ -14,7 +14,7 @@ from unmix.cli import main
 from unmix.evals.points import MEASURES
 from unmix.reports.comparison_page import as_csv
 from unmix.training.engine import Trainer
-from unmix.training.recipes import TopK
+from unmix.training.recipes.topk import TopK
 
 TINY = {"width": 128, "tokens": 24_000, "context": 32}
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import unmix
 from unmix import Ablate, Add, Apply, Clamp, Direction, Edit, Site, UnmixError
-from unmix.core.edits import AddInTurn, Rows
+from unmix.core.edits import AddInTurn, ForRows
 from unmix.inputs import endings
 from unmix.inputs.endings import NOTHING
 from unmix.steering.material import Style
@@ -152,7 +152,8 @@ def test_reading_a_common_beginning_once_changes_nothing(model):
         lambda _, ids: read.append(ids[0].numel())
     ):
         shared = list(endings.continued(model, jobs, 4, 1.0, 0, share=True))
-    assert shared == list(endings.continued(model, jobs, 4, 1.0, 0)) and read[:2] == [36, 36]
+    assert shared == list(endings.continued(model, jobs, 4, 1.0, 0))
+    assert read[:2] == ([144, 9] if model.module.config.model_type == "gpt_neo" else [36, 36])
     pairs = list(zip(prompts, shared, strict=False))
     alone = [endings.Endings(model, [i], pairs, remember=False).losses().sum() for i in range(3)]
     assert endings.summed_losses(model, pairs, [NOTHING])[0] == pytest.approx(alone, abs=2e-3)
@@ -186,7 +187,7 @@ def test_ablating_everywhere_leaves_none_in_the_stream(model):
 def test_generate_ablates_several_directions_at_once():
     model, both = tiny.model(), direction(rank=2)
     apart = [replace(both, write=both.write[:1]), replace(both, write=both.write.sum(0, True))]
-    found = unmix.generate(model, TEXTS, edit=apart, ablate=True, plain=True, max_new_tokens=9)
+    found = unmix.generate(model, TEXTS, edit=apart, ablate=True, chat=False, max_new_tokens=9)
     with model.edit(Ablate(both, everywhere=True)):
         expected = model.generate(TEXTS, max_new_tokens=9, temperature=0.8)
     assert [sample.edited for sample in found.samples] == expected
@@ -206,7 +207,7 @@ def test_edits_are_saved_whole_and_code_is_not(tmp_path):
         expected = model.logits(TEXTS)
     with model.edit(Edit.load(tmp_path)):
         assert_close(model.logits(TEXTS), expected, **CLOSE)
-    for unsaved in (Apply("resid_pre.0", abs), Rows(edit, slice(1))):
+    for unsaved in (Apply("resid_pre.0", abs), ForRows(edit, slice(1))):
         with pytest.raises(UnmixError, match="Cannot save"):
             unsaved.save(tmp_path / "other")
     tiny.dictionary().save(tmp_path / "sae.safetensors")

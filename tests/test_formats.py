@@ -233,7 +233,7 @@ def test_a_dictionary_that_does_not_fit_is_refused_and_nothing_is_written(
         ("index,description\n256.0,a", "labels latent 256,"),
         ("index,description\n,a", "index '' is no latent"),
         ("index,description,layer\n1,a,3-res\n2,b,4-res", "mix dictionaries: 3-res, 4-res"),
-        ("id,text\n1,a", "fields index and description"),
+        ("id,text\n1,a", "index, description"),
     ],
 )
 def test_another_dictionarys_labels_are_refused(exported, tmp_path, table, message):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from unmix import Labelled, UnmixError
 from unmix.core import hardware
 from unmix.inputs import label_files
-from unmix.inputs.kernels import quick_kernels
+from unmix.inputs.kernels import quick_products, replaced
 from unmix.inputs.label_files import Columns, read_all, read_texts
 from unmix.inputs.pooling import Encoded, Spool, View
 from unmix.probes.control import control_task
@@ -204,7 +204,7 @@ def test_pooled_batches_equal_each_text_alone(family, tmp_path):
         (found,) = spool.read(view, [np.arange(len(ALIKE))], model.device)
         torch.testing.assert_close(found, torch.stack(expected), atol=1e-4, rtol=1e-4)
     shares = any(batch.tokens.tree for batch in encoded.batches(model, 1, share=True))
-    assert shares == (family in [*tiny.CONFIGS, "gemma3"]) and len(sites) > 2
+    assert shares == (family in set(tiny.DECODERS) - {"gpt_neo"}) and len(sites) > 2
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "distilbert"])
@@ -244,7 +244,9 @@ def test_long_texts_are_refused_unless_cutting_is_asked_for():
 def test_quick_kernels_change_no_result_and_leave_no_trace(family, monkeypatch):
     monkeypatch.setattr(hardware, "_ONEDNN", torch.backends.mkldnn.is_available())
     model = tiny.model(family)
-    with quick_kernels(model.module):
+    with replaced(quick_products(model.module)):
         quick = model.logits(ALIKE)
-    torch.testing.assert_close(quick, model.logits(ALIKE), atol=1e-4, rtol=1e-4)
+    plain = model.module(model.tokenize(ALIKE).ids).logits
+    real = model.tokenize(ALIKE).mask
+    torch.testing.assert_close(quick[real], plain[real], atol=1e-4, rtol=1e-4)
     assert not any("forward" in vars(module) for module in model.module.modules())

@@ -103,7 +103,7 @@ def test_a_penalty_that_silences_everything_still_reports(text_file, pairs_file,
 def test_a_recipe_in_the_users_file(text_file, tmp_path):
     file = tmp_path / "my recipes.py"
     file.write_text(
-        "from unmix.training.recipes import TopK\n"
+        "from unmix.training.recipes.topk import TopK\n"
         "class Double(TopK):\n"
         "    def finish(self, x):\n"
         "        return self.dictionary(k=2 * self.settings.l0)\n"

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from unmix import Ablate, Add, Apply, Direction, Model, Site, Splice, UnmixError
 from unmix.core.site import KINDS
+from unmix.surveys.finishing import unembedded
 
 TEXTS = ["a long text with many tokens", "short"]
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -72,7 +73,7 @@ def test_promoted_tokens_are_those_whose_logits_rise(model):
     for kind in ("resid_post", "mlp_hidden"):
         site = Site(kind, 2)
         vector = torch.randn(1, model.width(site)).to(model.device)
-        a, b = model.unembedded(vector, site)
+        a, b = unembedded(model, vector, site)
         # With all else removed from the stream, the direct effect is the only one.
         silence = [Apply(other, torch.zeros_like) for other in ("resid_pre.2", "attn_out.2")]
         with model.edit(*silence, Apply(site, lambda h, vector=vector: vector.expand_as(h))):

@@ -8,7 +8,9 @@ from unmix.causal import maps
 from unmix.causal.ioi import ioi
 from unmix.causal.task import Task
 from unmix.steering.material import Style
-from unmix.training.recipes import RECIPES, Matryoshka, TopK
+from unmix.training.recipes import RECIPES
+from unmix.training.recipes.matryoshka import Matryoshka
+from unmix.training.recipes.topk import TopK
 from unmix.training.settings import Settings
 
 pytestmark = pytest.mark.peers

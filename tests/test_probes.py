@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 
 import unmix
 from unmix import Labelled, Probe, UnmixError, cli
-from unmix.probes.kinds import KINDS, Settings
+from unmix.probes.kinds import KINDS, FitSettings
 from unmix.probes.split import Split
 from unmix.studies import probe_options
 from unmix.studies.probe_job import ProbeJob
@@ -33,7 +33,7 @@ def blobs(rows, width, classes):
 
 def fitted(kind, x, y, *strengths):
     x, y = (torch.as_tensor(part, device=tiny.DEVICE) for part in (x, y))
-    return list(KINDS[kind](x, Settings(int(y.max()) + 1, 32)).fit(y, strengths))
+    return list(KINDS[kind](x, FitSettings(int(y.max()) + 1, 32)).fit(y, strengths))
 
 
 def test_the_options_name_every_kind():

@@ -285,7 +285,7 @@ def test_help_does_not_import_torch():
 
 
 def test_every_public_name_exists():
-    assert all(callable(getattr(unmix, name)) for name in unmix.__all__)
+    assert all(callable(getattr(unmix, name)) for name in set(unmix.__all__) - {"FAMILIES"})
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import unmix
 from unmix import Dictionary, Survey, UnmixError
-from unmix.core import store
+from unmix.core import hardware, store
 from unmix.inputs.placement import device_map
 from unmix.surveys.tally import Tally
 
@@ -175,3 +175,21 @@ def test_blocks_are_spread_over_devices_and_all_else_is_on_the_first():
     assert [places.pop(f"model.layers.{i}") for i in range(3)] == ["cpu", "meta", "disk"]
     assert {"model.embed_tokens", "model.norm", "lm_head"} <= set(places)
     assert set(places.values()) == {"cpu"}
+
+
+@pytest.mark.parametrize(
+    ("line", "job", "cap", "used"),
+    [
+        ("0::/job/step", "job", "max", "anon"),
+        ("4:memory:/a", "memory", "limit_in_bytes", "total_rss"),
+    ],
+)
+def test_free_memory_respects_a_control_group(tmp_path, monkeypatch, line, job, cap, used):
+    (tmp_path / "groups").write_text(f"9:cpu:/\n{line}\n")
+    for folder, most in {job: "5000", f"{job}/step": "max"}.items():
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / f"memory.{cap}").write_text(f"{most}\n")
+        (tmp_path / folder / "memory.stat").write_text(f"file 3000\n{used} 1000\n")
+    monkeypatch.setattr(hardware, "_GROUPS", tmp_path / "groups")
+    monkeypatch.setattr(hardware, "_GROUP_FILES", tmp_path)
+    assert hardware.free_memory(torch.device("cpu")) == 4000

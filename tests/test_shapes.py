@@ -13,7 +13,7 @@ from unmix.geometry.circles import Ring, circle
 from unmix.geometry.indices import mixture, separability
 from unmix.geometry.recovery import trained
 from unmix.geometry.search import search
-from unmix.training.recipes import L1
+from unmix.training.recipes.l1 import L1
 
 
 def test_the_indices_tell_a_circle_from_independent_and_from_exclusive_parts():

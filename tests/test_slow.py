@@ -44,7 +44,7 @@ def test_the_demo_is_clear_of_its_baseline(demo):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/recipes.md", "docs/scale.md"]
+    "page", ["README.md", "docs/python.md", "docs/extending.md", "docs/scale.md"]
 )
 def test_the_python_in_the_manual_runs(demo, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

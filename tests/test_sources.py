@@ -204,7 +204,7 @@ def test_the_users_pairs(tmp_path):
     assert read_pairs(path) == [Pair("a", "a", "b")]
     for content, message in [
         ("positive,negative\na,a\n", "two different"),
-        ("a,b\n1,2\n", "needs columns"),
+        ("a,b\n1,2\n", "positive, negative"),
     ]:
         path.write_text(content)
         with pytest.raises(UnmixError, match=message):

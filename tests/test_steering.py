@@ -175,7 +175,7 @@ def test_a_gain_is_above_the_nulls_ceiling_unless_null_directions_really_vary(sp
 def test_all_of_a_long_pair_is_priced(model, tmp_path):
     pair = [" ".join([*tiny.WORDS[:5], word]) for word in tiny.WORDS[5:7]]
     options = QUICK | {"neutral": tiny.documents(10, words=20), "strength": 50, "budget": 99}
-    found = unmix.steer(model, pair=pair, words="a", plain=True, out=tmp_path, **options)
+    found = unmix.steer(model, pair=pair, words="a", chat=False, out=tmp_path, **options)
     assert found.conditions["steered"].kl.value > 1e-3
 
 
@@ -195,7 +195,12 @@ def test_steering_that_works_beats_no_edit_and_the_null_at_equal_cost(steered):
 def test_degenerate_text_does_not_win(model, tmp_path):
     (token,) = model.tokenizer.encode([f" {tiny.WORDS[0]}"])[0]
     vector = model.module.get_output_embeddings().weight[token].detach()
-    options = QUICK | {"budget": 99, "max_new_tokens": 12, "temperature": 0.1, "prompt": "x"}
+    options = QUICK | {
+        "budget": 99,
+        "max_new_tokens": 12,
+        "temperature": 0.1,
+        "baseline_prompt": "x",
+    }
     options |= {"direction": unmix.Direction.along(vector, "resid_post.2"), "words": tiny.WORDS[0]}
     found = unmix.steer(model, strength=[0, 500], out=tmp_path / "a", **options)
     assert [s.verdict for s in found.sweep] == ["chosen", "repeats itself"]
@@ -206,7 +211,7 @@ def test_degenerate_text_does_not_win(model, tmp_path):
 
 @pytest.mark.parametrize("heads", [None, [2, 12]])
 def test_questions_are_steered_towards_their_positive_answer(model, tmp_path, heads):
-    found = unmix.steer(model, data=questions(60), heads=heads, plain=True, out=tmp_path, **QUICK)
+    found = unmix.steer(model, data=questions(60), heads=heads, chat=False, out=tmp_path, **QUICK)
     assert found.positions == "reply" and found.conditions["steered"].effect.n == 16
     # The stream holds the answer's embedding, which is also its unembedding. Heads do not.
     assert heads or found.conditions["unedited"].lead.value > 0
@@ -216,7 +221,7 @@ def test_questions_are_steered_towards_their_positive_answer(model, tmp_path, he
 def test_a_judge_rates_the_samples_and_its_failures_are_counted(model, server, tmp_path):
     server.script = lambda prompt: Says("no idea" if "I watched" in prompt else "ANSWER: 2, 1, 2")
     options = {"judge": "openai:m", "price": (0, 0), "concept": "rain", "strength": 0.1}
-    options["plain"] = True
+    options["chat"] = False
     found = unmix.steer(model, pair=("up", "down"), out=tmp_path, **QUICK | options)
     steered = found.conditions["steered"]
     assert (
@@ -237,7 +242,7 @@ def test_a_probe_is_steered_with_and_a_classifier_judges(model, probed, tmp_path
     flags = f"--classifier {tmp_path}/judge --neutral {tmp_path}/neutral.txt --out {tmp_path}/a"
     flags += " --samples 16 --null 2 --max-new-tokens 2 --strength 1 --budget 9 --concept x --json"
     for _ in range(2):
-        cli.main(["steer", model.name, "--probe", str(probed.report.parent), *flags.split()])
+        cli.main(["steer", model.name, "--direction", str(probed.report.parent), *flags.split()])
         found = json.loads(capsys.readouterr().out)
         assert (
             found["site"] == probed.site and found["conditions"]["steered"]["effect"]["value"] == 1
@@ -253,7 +258,7 @@ def test_a_latent_is_clamped_in_multiples_of_its_maximum(model, finished, tmp_pa
     run = finished.report.parent
     survey, sae = unmix.Survey.load(run), unmix.Dictionary.load(run)
     latent = int(survey.counts.argmax())
-    flags = f"--edit {run} --latent {latent} --strength 9 --plain --max-new-tokens 5 --json"
+    flags = f"--edit {run} --latent {latent} --strength 9 --no-chat --max-new-tokens 5 --json"
     cli.main(["generate", model.name, "one", "two", *flags.split()])
     found, options = (
         json.loads(capsys.readouterr().out)["samples"],
@@ -267,7 +272,7 @@ def test_a_latent_is_clamped_in_multiples_of_its_maximum(model, finished, tmp_pa
     def length(prompts, texts):
         return [len(text) for text in texts]
 
-    options = QUICK | {"dictionary": run, "latent": latent, "function": length, "out": tmp_path}
+    options = QUICK | {"direction": run, "latent": latent, "function": length, "out": tmp_path}
     assert isinstance(unmix.steer(model, **options).edit, unmix.Clamp)
     with pytest.raises(UnmixError, match="may have changed"):
         unmix.steer(model, **options)
@@ -282,8 +287,8 @@ def test_a_latent_is_clamped_in_multiples_of_its_maximum(model, finished, tmp_pa
         ({"data": [("a", "a")], "words": "a"}, "a different negative"),
         ({"data": questions(9)}, "each need 4"),
         ({"data": unmix.Labelled("ab", "xy"), "words": "a"}, "--positive takes x, y"),
-        ({"pair": ("a", "b"), "words": "a", "max_new_tokens": 999, "plain": True}, "256 fit"),
-        ({"pair": ("a", "b"), "words": "a"}, "Add --plain"),
+        ({"pair": ("a", "b"), "words": "a", "max_new_tokens": 999, "chat": False}, "256 fit"),
+        ({"pair": ("a", "b"), "words": "a"}, "Add --no-chat"),
         ({"data": [("a", "b")], "words": "a", "neutral": list("abcdefghij")}, "too short"),
         (
             {"direction": unmix.Direction.along(torch.ones(5), "resid_pre.1"), "words": "a"},

@@ -14,7 +14,8 @@ from unmix.inputs.stream import Calibration
 from unmix.training import engine
 from unmix.training.adam import Adam
 from unmix.training.engine import Trainer
-from unmix.training.recipes import RECIPES, TopK
+from unmix.training.recipes import RECIPES
+from unmix.training.recipes.topk import TopK
 from unmix.training.settings import Settings
 
 

@@ -53,16 +53,7 @@ def read_interchanges(given: Any) -> list[Interchange]:
 
 
 def _rows(path: Path) -> Iterator[tuple[Any, ...]]:
-    def choose(names: list[str]) -> list[str]:
-        spelt = {re.sub(r"[ -]", "_", name): name for name in names}
-        if not set(Interchange._fields) <= set(spelt):
-            raise UnmixError(
-                f"{path} needs the columns {', '.join(Interchange._fields)}. "
-                f"It has: {', '.join(name[:30] for name in names[:12])}."
-            )
-        return [spelt[name] for name in Interchange._fields]
-
-    for row in files.read_rows(path, choose):
+    for row in files.read_rows(path, files.columns(path, Interchange._fields)):
         given = list(row.values())
         if any(cells := [str(as_document(cell)) for cell in given]):
             spaces = [" " * str(cell).startswith(" ") for cell in given[2:]]
@@ -81,7 +72,7 @@ def halves(pairs: Sequence[Interchange], seed: int) -> list[list[Interchange]]:
     if min(map(len, found)) < 8:
         raise UnmixError(
             f"These {len(pairs):,} pairs leave under 8 to test on that share no prompt with the "
-            "rest.\nGive more, or give held-out pairs as --test."
+            "rest.\nGive more, or give held-out pairs as --heldout."
         )
     return found
 

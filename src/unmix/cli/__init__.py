@@ -1,5 +1,7 @@
 """The command line: flags in, one library call, a table out."""
 
+import atexit
+import gc
 import signal
 import sys
 
@@ -20,6 +22,7 @@ def _terminate(*_: object) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit status: 0, 2 for a mistake in the input, 130 after Ctrl-C and 143 after SIGTERM."""
+    atexit.register(gc.freeze)  # or Python spends a second on collecting what torch imported
     before = signal.signal(signal.SIGTERM, _terminate)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -35,7 +35,7 @@ TEXT = Parameter(
     help="Files, folders or globs (txt, md, jsonl, json, csv, tsv, parquet; gzip too), "
     "or a hub data set as owner/name."
 )
-Chat = Annotated[ChatOptions, Parameter(name="*", group="With a language model as the judge")]
+Asking = Annotated[ChatOptions, Parameter(name="*", group="With a language model as the judge")]
 NewOut = Annotated[Path | None, Parameter(help="The folder to write. Default: under runs/.")]
 Files = list[str] | None
 

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 import unmix
 from unmix.chat.options import ChatOptions
-from unmix.cli.app import MODEL, Chat, Device, Flat, Folder, Json, Moved, NewOut, Seed, app, show
+from unmix.cli.app import MODEL, Asking, Device, Flat, Folder, Json, Moved, NewOut, Seed, app, show
 from unmix.studies.causal_options import AuditOptions, DirectionOptions, PatchOptions
 from unmix.studies.probe_options import ColumnOptions
 from unmix.studies.steer_options import EffectOptions
@@ -72,12 +72,12 @@ def audit(
     given: Given = GIVEN,
     columns: Annotated[ColumnOptions, Flat] = COLUMNS,
     effect: Annotated[EffectOptions, Parameter(name="*", group="To steer free text")] = EFFECT,
-    judging: Chat = CHAT,
+    asking: Asking = CHAT,
     out: NewOut = None,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Put all the evidence about a concept or a direction on one page, and say what it supports."""
-    options = vars(auditing) | vars(given) | vars(columns) | vars(effect) | vars(judging)
+    options = vars(auditing) | vars(given) | vars(columns) | vars(effect) | vars(asking)
     show(unmix.audit(model, out=out, seed=seed, device=device, **options), as_json)

@@ -8,7 +8,20 @@ from cyclopts import Parameter
 
 import unmix
 from unmix.chat.options import ChatOptions
-from unmix.cli.app import MODEL, TEXT, Chat, Device, Flat, Folder, Json, Moved, Out, Seed, app, show
+from unmix.cli.app import (
+    MODEL,
+    TEXT,
+    Asking,
+    Device,
+    Flat,
+    Folder,
+    Json,
+    Moved,
+    Out,
+    Seed,
+    app,
+    show,
+)
 from unmix.core.errors import UnmixError
 from unmix.studies.options import DataOptions, EvalOptions, SweepOptions, TrainOptions
 
@@ -41,14 +54,14 @@ def run(
     training: Train = TRAIN,
     data: Data = DATA,
     scoring: Eval = EVAL,
-    chat: Chat = CHAT,
+    asking: Asking = CHAT,
     seed: Seed = 0,
     dry_run: Trial = False,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Train, survey, evaluate and report."""
-    options = vars(training) | vars(data) | vars(scoring) | vars(chat)
+    options = vars(training) | vars(data) | vars(scoring) | vars(asking)
     show(
         unmix.run(model, text, out=out, seed=seed, dry_run=dry_run, device=device, **options),
         as_json,
@@ -118,7 +131,7 @@ def evaluate(
     /,
     *,
     scoring: Eval = EVAL,
-    chat: Chat = CHAT,
+    asking: Asking = CHAT,
     misses: Annotated[
         bool,
         Parameter(help="Ask only a sample of what the latest eval got wrong: 20 of each kind."),
@@ -130,7 +143,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score how interpretable the latents are, beside a random dictionary."""
-    options = vars(scoring) | vars(chat) | {"misses": misses, "dry_run": dry_run}
+    options = vars(scoring) | vars(asking) | {"misses": misses, "dry_run": dry_run}
     show(unmix.evaluate(folder, model=model, seed=seed, device=device, **options), as_json)
 
 
@@ -182,7 +195,7 @@ def explain(
     itself: Annotated[
         bool, Parameter(name="--self", help="Let the run's own model explain each direction.")
     ] = False,
-    chat: Chat = CHAT,
+    asking: Asking = CHAT,
     dry_run: DryRun = False,
     model: Moved = None,
     seed: Seed = 0,
@@ -192,7 +205,7 @@ def explain(
     """Label latents and score the labels, or let the model explain them itself."""
     shared: dict[str, Any] = {"model": model, "seed": seed, "device": device}
     if not itself:
-        shared |= vars(chat) | {"judge": judge, "dry_run": dry_run}
+        shared |= vars(asking) | {"judge": judge, "dry_run": dry_run}
     elif judge != "local" or dry_run:
         raise UnmixError("--self uses no judge, so leave out --judge and --dry-run.")
     show((unmix.self_explain if itself else unmix.explain)(folder, latents, **shared), as_json)
@@ -206,13 +219,13 @@ def pairs(
     judge: Annotated[str, Parameter(help=f"Who writes: {WRITER}.")],
     out: Annotated[Path, Parameter(help="The new .jsonl file.")],
     each: Annotated[int, Parameter(help="Pairs for each concept, up to 10.")] = 3,
-    chat: Chat = CHAT,
+    asking: Asking = CHAT,
     dry_run: DryRun = False,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Have a language model write sentence pairs for your own concepts, for eval's --pairs."""
-    options: dict[str, Any] = vars(chat) | {"each": each, "dry_run": dry_run, "device": device}
+    options: dict[str, Any] = vars(asking) | {"each": each, "dry_run": dry_run, "device": device}
     show(unmix.write_pairs(concepts, judge=judge, out=out, **options), as_json)
 
 
@@ -226,14 +239,14 @@ def compare(
     sweep: Sweep = SWEEP,
     data: Data = DATA,
     scoring: Eval = EVAL,
-    chat: Chat = CHAT,
+    asking: Asking = CHAT,
     seed: Seed = 0,
     dry_run: Trial = False,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Compare recipes at equal L0, with baselines and sanity checks of the scores."""
-    options = vars(sweep) | vars(data) | vars(scoring) | vars(chat)
+    options = vars(sweep) | vars(data) | vars(scoring) | vars(asking)
     show(
         unmix.compare(model, text, out=out, seed=seed, dry_run=dry_run, device=device, **options),
         as_json,

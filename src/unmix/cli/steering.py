@@ -6,14 +6,21 @@ from cyclopts import Parameter
 
 import unmix
 from unmix.chat.options import ChatOptions
-from unmix.cli.app import MODEL, Chat, Device, Flat, Json, NewOut, Seed, app, show
+from unmix.cli.app import MODEL, Asking, Device, Flat, Json, NewOut, Seed, app, show
 from unmix.studies.options import SamplingOptions
 from unmix.studies.steer_options import EffectOptions, SourceOptions, SteerOptions
 
-SAVED = "A folder of steer or probe, a run's with --latent, or an edit's file."
+SAVED = "A folder of steer or probe, a run's with --latent, an edit's file, or FILE.py:NAME."
 Sampling = Annotated[SamplingOptions, Flat]
 Latent = Annotated[int | None, Parameter(help="The latent to clamp, if it is a run's folder.")]
 Positive = Annotated[str | None, Parameter(help="The class to steer towards, if it is a probe's.")]
+Chat = Annotated[
+    bool | None,
+    Parameter(
+        negative="--no-chat",
+        help="Put each prompt as a user's turn. Default: if it has a template.",
+    ),
+]
 Strength = Annotated[
     float, Parameter(help="In multiples of the saved strength, or of a latent's maximum.")
 ]
@@ -31,16 +38,17 @@ def steer(
     column: Annotated[str | None, Parameter(help="The column that holds the text.")] = None,
     label: Annotated[str | None, Parameter(help="The column that holds the label.")] = None,
     steering: Annotated[SteerOptions, Flat] = STEER,
+    chat: Chat = None,
     sampling: Sampling = SAMPLING,
-    chat: Chat = CHAT,
+    asking: Asking = CHAT,
     out: NewOut = None,
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Find the strongest steering within a budget, and compare it with a null and a prompt."""
-    options = vars(source) | vars(effect) | vars(steering) | vars(sampling) | vars(chat)
-    options |= {"column": column, "label": label}
+    options = vars(source) | vars(effect) | vars(steering) | vars(sampling) | vars(asking)
+    options |= {"column": column, "label": label, "chat": chat}
     show(unmix.steer(model, out=out, seed=seed, device=device, **options), as_json)
 
 
@@ -57,7 +65,7 @@ def generate(
     ablate: Annotated[bool, Parameter(help="Remove the direction everywhere instead.")] = False,
     positions: Annotated[str, Parameter(help="Limit it to the reply or the prompt.")] = "all",
     samples: Annotated[int, Parameter(help="Samples for each prompt.")] = 1,
-    plain: Annotated[bool, Parameter(help="Do not use the model's chat template.")] = False,
+    chat: Chat = None,
     sampling: Sampling = SAMPLING,
     seed: Seed = 0,
     device: Device = None,
@@ -65,6 +73,6 @@ def generate(
 ) -> None:
     """Sample with saved edits or a clamped feature, beside the unedited text."""
     options: dict[str, Any] = {"latent": latent, "positive": positive, "strength": strength}
-    options |= {"ablate": ablate, "positions": positions, "samples": samples, "plain": plain}
+    options |= {"ablate": ablate, "positions": positions, "samples": samples, "chat": chat}
     options |= vars(sampling)
     show(unmix.generate(model, prompts, edit=edit, seed=seed, device=device, **options), as_json)

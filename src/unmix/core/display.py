@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import rich.box
@@ -142,6 +143,11 @@ class Result:
             + f"</table>{tags('p', table.notes)}"
             for table in self.tables()
         )
+
+
+def link(report: Path | None, notes: Sequence[str] = ()) -> list[Table]:
+    """The last of a result's tables, if it has a page."""
+    return [Table(f"Report: {report.as_uri()}", [], [], notes)] if report else []
 
 
 def cell(value: object, spec: str = "") -> str:

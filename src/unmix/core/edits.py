@@ -349,7 +349,7 @@ class At(_Limited):
 
 
 @dataclass(frozen=True, eq=False)
-class Rows(_Limited):
+class ForRows(_Limited):
     """An edit to some of a batch's texts, so that one pass can try many edits."""
 
     rows: slice

@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 _TILE = 1024
+_GROUPS, _GROUP_FILES = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
@@ -102,7 +104,20 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
-    return psutil.virtual_memory().available
+    return min([psutil.virtual_memory().available, *_room_under_caps()])
+
+
+def _room_under_caps() -> Iterator[int]:
+    """Containers and schedulers cap memory through Linux's control groups, in two versions."""
+    for line in _GROUPS.read_text().splitlines() if _GROUPS.exists() else []:
+        _, kinds, path = line.split(":", 2)
+        if kinds in ("", "memory"):
+            cap, used = ("memory.limit_in_bytes", "total_rss") if kinds else ("memory.max", "anon")
+            for group in (Path(path), *Path(path).parents):
+                with suppress(OSError, ValueError):  # not visible from here, or "max"
+                    folder = _GROUP_FILES / kinds / group.relative_to("/")
+                    stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    yield max(0, int((folder / cap).read_text()) - int(stats.get(used, 0)))
 
 
 def used_memory(device: torch.device) -> int:

@@ -6,10 +6,14 @@ import runpy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from decimal import Decimal
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import Any, Self
 
 from unmix.core.errors import UnmixError
+
+SEEDS = 2**31
 
 
 @dataclass(frozen=True)
@@ -33,14 +37,18 @@ def count(value: int | float | str, name: str, most: int, least: int = 1) -> int
     return int(number)
 
 
-def listed(options: object, *names: str) -> None:
+def as_seed(value: int) -> int:
+    return count(value, "seed", SEEDS - 1, 0)
+
+
+def listed(options: object, *names: str, repeats: bool = False) -> None:
     """Make lists of these fields of a frozen dataclass, where Python callers gave one value."""
     for name in names:
         if (given := getattr(options, name)) is not None:
             several = isinstance(given, Iterable) and not isinstance(given, str)
-            if not (values := list(dict.fromkeys(given)) if several else [given]):
+            if not (values := list(given) if several else [given]):
                 raise UnmixError(f"--{name} needs at least one value.")
-            object.__setattr__(options, name, values)
+            object.__setattr__(options, name, values if repeats else [*dict.fromkeys(values)])
 
 
 def one_of(value: str | None, name: str, choices: Sequence[str]) -> None:
@@ -58,6 +66,14 @@ def from_file(given: str, what: str) -> Any:
     if (found := runpy.run_path(str(path)).get(name)) is None:
         raise UnmixError(f"{file} has no {what} {name}.")
     return found
+
+
+def built_in_classes(package: str) -> dict[str, Any]:
+    """The classes in a package's modules that have a `name` of their own, by that name."""
+    modules = iter_modules(import_module(package).__path__, f"{package}.")
+    values = (v for module in modules for v in vars(import_module(module.name)).values())
+    named = (v for v in values if isinstance(v, type) and isinstance(vars(v).get("name"), str))
+    return dict(sorted({vars(v)["name"]: v for v in named}.items()))
 
 
 def positive(value: float | None, name: str) -> None:

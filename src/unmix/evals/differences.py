@@ -8,7 +8,6 @@ from functools import cache
 from itertools import combinations
 
 import numpy as np
-from scipy.stats import studentized_range
 
 from unmix.core.stats import Estimate
 from unmix.evals.points import Draws, Measured
@@ -87,4 +86,6 @@ def _contrast(
 @cache
 def _tukey(groups: int, freedom: int) -> float:
     """Standard errors for 95% intervals that hold for every pair among the groups at once."""
+    from scipy.stats import studentized_range
+
     return float(studentized_range.ppf(0.95, groups, freedom)) / math.sqrt(2)

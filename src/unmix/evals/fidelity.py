@@ -11,7 +11,7 @@ from unmix.core import ops
 from unmix.core.dictionary import Dictionary
 from unmix.core.display import track
 from unmix.core.stats import Estimate, Ratio, share
-from unmix.evals.columns import Columns
+from unmix.evals.buffers import Buffers
 from unmix.evals.splicing import Loss, spliced_losses
 from unmix.inputs.activations import Activations, Captured
 
@@ -47,7 +47,7 @@ def measure(
 ) -> list[Fidelity]:
     """Measure dictionaries of one origin on the same tokens. Loss uses the first `loss_tokens`."""
     origin, shift = dictionaries[0].origin, dictionaries[0].decoder_bias
-    tokens, each = Columns(), [Columns() for _ in dictionaries]
+    tokens, each = Buffers(), [Buffers() for _ in dictionaries]
     counts = [torch.zeros(dictionary.width, dtype=torch.long) for dictionary in dictionaries]
     sums = {usual: _Spread(shift) for usual in (True, False)}
     for block in track(heldout, "Measuring", len(heldout)):
@@ -110,7 +110,7 @@ class _Spread:
     """Each document's Σ‖h − μ‖² about the mean μ of all documents, without keeping h."""
 
     def __init__(self, shift: Tensor) -> None:
-        self.shift, self.columns = shift, Columns()  # a rough mean, to keep the sums precise
+        self.shift, self.columns = shift, Buffers()  # a rough mean, to keep the sums precise
 
     def add(self, h: Tensor, documents: Tensor) -> None:
         h = (h - self.shift).cpu().double()

@@ -77,8 +77,8 @@ class Paper:
                 share(int((~sort.askable).sum()), len(sort.askable)),
             )
 
-    def answers(self, drawn: Drawn, sheet: "Sheet", judge: Judge) -> Answers:
-        found, dense = sheet.ask(judge, self.seed), set(drawn.dense)
+    def answers(self, drawn: Drawn, form: "Questionnaire", judge: Judge) -> Answers:
+        found, dense = form.ask(judge, self.seed), set(drawn.dense)
         tasks = {name: replace(task, skipped=drawn.skipped[name]) for name, task in found.items()}
         on_dense = {
             "sort_random": tasks.pop("dense"),
@@ -114,7 +114,7 @@ class Paper:
         )
 
 
-class Sheet:
+class Questionnaire:
     """Some trials as questions: as drawn, with the options swapped, and without examples.
 
     Only contrastive trials go without examples: a sort question's options would then be the same.

@@ -24,14 +24,7 @@ def read_pairs(path: str | Path | None = None) -> list[Pair]:
     """A table with columns `positive`, `negative` and, to group rows, `concept`."""
     path = Path(path).expanduser() if path else BUILT_IN
 
-    def choose(names: list[str]) -> list[str]:
-        if not {"positive", "negative"} <= set(names):
-            raise UnmixError(
-                f"{path} needs columns named positive and negative, and may have concept. "
-                f"It has: {', '.join(name[:30] for name in names[:12])}."
-            )
-        return ["positive", "negative", *{"concept"} & set(names)]
-
+    choose = files.columns(path, ["positive", "negative"], ["concept"])
     pairs: dict[Pair, None] = {}
     for number, row in enumerate(files.read_rows(path, choose), 1):
         cells = (row.get(name) for name in ("positive", "negative", "concept"))

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import rankdata
 
 from unmix.core.stats import Estimate
 from unmix.evals.differences import NEEDS_SEEDS
@@ -66,5 +65,7 @@ def checks(measured: Sequence[Measured], draws: Draws, score: str) -> Iterator[C
 
 
 def _spearman(x: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    from scipy.stats import rankdata
+
     a, b = (rankdata(values, axis=-1) - (len(x) + 1) / 2 for values in (x, rows))
     return (b @ a / np.maximum(np.linalg.norm(a) * np.linalg.norm(b, axis=1), 1e-9)).round(9)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from unmix.core.dictionary import Dictionary
@@ -10,7 +11,7 @@ from unmix.core.display import track
 from unmix.core.edits import Apply, Edit, Splice
 from unmix.core.site import Site
 from unmix.core.stats import Estimate, Ratio
-from unmix.evals.columns import Columns
+from unmix.evals.buffers import Buffers
 from unmix.inputs.activations import Captured
 from unmix.inputs.model import Model
 
@@ -41,7 +42,7 @@ def spliced_losses(
         // model.tokenizer.vocabulary,
     )
     batches = [members[i : i + size] for i in range(0, len(members), size)]
-    common, each = Columns(), [Columns() for _ in dictionaries]
+    common, each = Buffers(), [Buffers() for _ in dictionaries]
     for batch in track(batches, "Splicing", len(batches)):
         ids, documents = heldout.text.take(batch)
         passes = _Passes(model, [reads, site], ids)
@@ -97,5 +98,6 @@ class _Passes:
         return loss, log_q.neg_().add_(self.log_p).mul_(self.p).sum(-1)[:, :-1][self.scored]
 
     def _predict(self) -> tuple[Tensor, Tensor]:
-        log_p = self.model.logits(self.tokens, resume=self.resume).log_softmax(-1)
+        log_p = self.model.logits(self.tokens, resume=self.resume)
+        torch.log_softmax(log_p, -1, out=log_p)
         return log_p, -log_p[:, :-1].gather(2, self.tokens.ids[:, 1:, None])[..., 0][self.scored]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from unmix.chat.chat import Chat
 from unmix.chat.service import Reply
 from unmix.chat.spending import Quote
-from unmix.core.display import Result, Table, cell, track
+from unmix.core.display import Result, Table, cell, link, track
 from unmix.core.stats import Estimate, Ratio
 from unmix.explanations.detection import Test, Tests
 from unmix.explanations.rules import Rule, Rules
@@ -67,8 +67,7 @@ class Labels(Result):
         ]
         notes = self.notes() + [f"The first {LISTED} are listed."] * (len(self.labels) > LISTED)
         columns = ["Latent", "Label", "Detection [95%]", "Unrelated label"]
-        link = [Table(f"Report: {self.report.as_uri()}", [], [])] if self.report else []
-        return [Table(f"Labels (by: {self.author})", columns, rows, notes), *link]
+        return [Table(f"Labels (by: {self.author})", columns, rows, notes), *link(self.report)]
 
     def notes(self) -> list[str]:
         how = {
@@ -105,23 +104,22 @@ class Labeller:
         self.survey, self.seed, self.latents = survey, tests.seed, latents
         self.live = np.flatnonzero(survey.counts.numpy())
         rules = Rules(survey.ordinary())
+        self.shown = lru_cache(1)(self._shown)
         self.rule = cache(lambda latent: rules(self.shown(latent)))
+        self.tests: dict[int, Test | None] = {}
         live = [latent for latent in latents if survey.counts[latent]]
-        self.tests = {
-            latent: tests.draw(latent, self.shown(latent))
-            for latent in track(live, "Drawing tests", len(live))
-        }
+        for latent in track(live, "Drawing tests", len(live)):
+            self.tests[latent] = tests.draw(latent, self.shown(latent))
+            self.rule(latent)  # while its examples are at hand
 
-    def shown(self, latent: int) -> Feature:
+    def _shown(self, latent: int) -> Feature:
         """The strongest examples, and some fainter ones that show how far the latent reaches."""
         fainter = (example for band in (2, 1) for example in self.survey.band(latent, band, 3))
         return tuple(dict.fromkeys([*self.survey.top(latent), *fainter]))
 
     def unrelated(self, latent: int) -> Rule:
-        first, second = np.random.default_rng([self.seed, latent, 1]).choice(
-            self.live, 2, len(self.live) < 2
-        )
-        return self.rule(int(second if first == latent else first))
+        drawn = np.random.default_rng([self.seed, latent, 1]).integers(len(self.live))
+        return self.rule(int(self.live[drawn - (self.live[drawn] == latent)]))
 
     def by_rules(self) -> Labels:
         found = {}

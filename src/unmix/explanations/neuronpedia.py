@@ -14,7 +14,8 @@ def read(given: str | Path | Sequence[str | Path], width: int) -> Labels:
     """From files, folders or globs. Of a latent's several explanations, the first is kept."""
     texts, sources = dict[int, str](), set[str]()
     for path in Source(given).paths:
-        for number, row in enumerate(files.read_rows(path, _choose), 1):
+        choose = files.columns(path, ["index", "description"], ["layer"])
+        for number, row in enumerate(files.read_rows(path, choose), 1):
             index, text = (" ".join(str(row[k]).split()) for k in ("index", "description"))
             if row["description"] is None or not text:
                 continue
@@ -32,12 +33,3 @@ def read(given: str | Path | Sequence[str | Path], width: int) -> Labels:
     if not texts:
         raise UnmixError("There are no labels in the files given as --labels.")
     return Labels.of(NEURONPEDIA, [Label(latent, texts[latent]) for latent in sorted(texts)])
-
-
-def _choose(names: list[str]) -> list[str]:
-    if not {"index", "description"} <= set(names):
-        raise UnmixError(
-            "Neuronpedia's labels have the fields index and description. "
-            f"These have: {', '.join(name[:30] for name in names[:12])}."
-        )
-    return ["index", "description", *{"layer"} & set(names)]

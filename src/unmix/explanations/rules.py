@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from unmix.core.example import Example
 
@@ -30,6 +31,10 @@ class Rule:
     fit: float
 
     def matches(self, window: Window) -> bool:
+        words = " ".join([*map(_word, window), ""])
+        # Every clue ends one of the words, which rules most windows out at once.
+        if not any(f"{clue[1]} " in words for clue in self.clues):
+            return False
         return not _anywhere(window).isdisjoint(self.clues)
 
     def __str__(self) -> str:
@@ -78,6 +83,7 @@ def _index(texts: Iterable[Iterable[Clue]]) -> dict[Clue, set[int]]:
     return found
 
 
+@lru_cache(2**18)
 def _word(token: str) -> str:
     return token.strip().lower() or token.replace("\n", "⏎").replace(" ", "␣").replace("\t", "⇥")
 

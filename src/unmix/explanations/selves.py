@@ -5,7 +5,6 @@ here scales follow the residual norm, and the test is calibrated on random direc
 docs/explain.md gives the other two departures.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unmix.core.display import Result, Table, track
+from unmix.core.display import Result, Table, link, track
 from unmix.core.edits import Apply
 from unmix.core.errors import UnmixError
 from unmix.core.site import Site
@@ -82,8 +81,7 @@ class SelfExplanations(Result):
         notes = [
             "Evidence shows that the direction reached the answer, not that the answer is true."
         ]
-        link = [Table(f"Report: {self.report.as_uri()}", [], [])] if self.report else []
-        return [Table("Self-explanations", columns, rows, notes), *link]
+        return [Table("Self-explanations", columns, rows, notes), *link(self.report)]
 
 
 class Prompt:
@@ -185,9 +183,8 @@ def answer(completion: str) -> str:
 
 
 def check_site(model: Model, site: Site | None) -> None:
-    kinds: Sequence[str] = ("resid_pre", "resid_post", "attn_out", "mlp_out")
-    if not (model.causal and site and site.layer is not None and site.name in kinds):
+    if not (model.causal and site and site.in_stream):
         raise UnmixError(
-            f"--self needs a model that generates, and latents that write to its residual stream: "
-            f"at {', '.join(kinds)}. These write to {site}."
+            "--self needs a model that generates, and latents that write to its residual stream. "
+            f"These write to {site}."
         )

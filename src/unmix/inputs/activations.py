@@ -104,12 +104,8 @@ class Captured(Activations):
         cache: Cache | None = None,
     ) -> None:
         super().__init__(text.count, text.context, limit)
-        self.model, self.text, self.cache = model, text, cache
+        self.model, self.text, self.cache = model.unedited(), text, cache
         self.widths = {site: model.width(site) for site in dict.fromkeys(sites) if site}
-        if model.edited:
-            raise UnmixError(
-                "A run records its model unedited. Leave the `model.edit` block first."
-            )
         self._made_by = model.id.fingerprint, fast_dtype(model.device)
 
     def only(self, sites: Iterable[Site | None]) -> "Captured":

@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
 
 from unmix.core.edits import Edit, Places
 from unmix.core.errors import UnmixError
 from unmix.core.site import Site
-from unmix.inputs.hooks import Point, Sites, by_token, hooked
+from unmix.inputs.hooks import Hook, Sites, by_token, hooked
+from unmix.inputs.kernels import replaced
 
 
 def cache_in(values: Mapping[str, Any]) -> Any:
     """The cache among a model's arguments or outputs. Its name differs between releases."""
+    from transformers import Cache
+
     return next((value for value in values.values() if isinstance(value, Cache)), None)
 
 
@@ -63,7 +65,7 @@ class Editor:
                     lambda _, args, keywords: call.update(keywords), with_kwargs=True
                 )
             )
-            stack.enter_context(hooked(Point(self.module.get_input_embeddings(), True), see))
+            stack.enter_context(hooked(Hook(self.module.get_input_embeddings(), True), see))
             for number, edit in enumerate(edits):
                 if edit.reads:
                     site, point = self.sites.find(edit.reads)
@@ -72,6 +74,25 @@ class Editor:
                 stack.enter_context(hooked(point, partial(change, number, site, fired)))
                 self.active.append((site, fired))
                 stack.callback(self.active.pop)
+            yield
+
+    @contextmanager
+    def resuming(self, layer: int, h: Tensor) -> Iterator[None]:
+        """Passes skip the blocks before `layer`, which then gets h."""
+        self.sites.find(Site("resid_pre", layer))
+        if early := [site for site, _ in self.active if site.needs_block < layer]:
+            raise UnmixError(f"Resuming at block {layer} may skip the edit at {early[0]}.")
+        blocks, passed = self.sites.blocks, [h.to(self.module.dtype)]
+        with ExitStack() as stack:
+            stack.enter_context(replaced(dict.fromkeys(blocks[:layer], lambda *_, **__: passed[0])))
+            if layer:  # the output of the block before may be edited
+                keep = blocks[layer - 1].register_forward_hook(lambda *call: passed.append(call[2]))
+                stack.enter_context(keep)
+            stack.enter_context(
+                blocks[layer].register_forward_pre_hook(
+                    lambda _, args: (passed[-1], *args[1:]), prepend=True
+                )
+            )
             yield
 
     def _places(self, ids: Tensor, call: dict[str, Any], last_prompt: Tensor) -> Places:

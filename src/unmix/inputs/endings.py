@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unmix.core.edits import At, Edit, Rows, Together
+from unmix.core.edits import At, Edit, ForRows, Together
 from unmix.core.site import Site
 from unmix.inputs.model import Model
 from unmix.inputs.tokenizer import Tokens
@@ -61,7 +61,8 @@ class Endings:
         layer = self._first_block(edit)
         resume = (layer, self._entering[layer]) if layer in self._entering else None
         with self.model.edit(edit):
-            found = self.model.logits(self.tokens, resume=resume, only=self.scored).log_softmax(1)
+            found = self.model.logits(self.tokens, resume=resume, only=self.scored)
+        torch.log_softmax(found, 1, out=found)  # a second array would take longer to page in
         return found if len(found) == len(self._places) else found[self._places]
 
     def losses(self, edit: Edit = NOTHING) -> np.ndarray:
@@ -138,7 +139,9 @@ def continued(
         tokens = model.tokenizer.padded(prompts, "left")
         if share:
             tokens = _begun(model, prompts, blocks, max_new_tokens)
-        with model.edit(*map(Rows, blocks.values(), map(slice, blocks, [*blocks, len(edits)][1:]))):
+        with model.edit(
+            *map(ForRows, blocks.values(), map(slice, blocks, [*blocks, len(edits)][1:]))
+        ):
             found = model.continue_ids(tokens, max_new_tokens, temperature, seed, streams=streams)
         yield from found
 
@@ -154,7 +157,7 @@ def _begun(model: Model, prompts: Sequence[Ids], edits: dict[int, Edit], more: i
     beginning = model.tokenizer.padded([prompts[0][:common]] * len(edits), "left")
     beginning = replace(beginning, prompt=torch.full((len(edits), 1), longest))
     which = np.searchsorted(list(edits), range(len(prompts)), "right") - 1
-    with model.edit(*(Rows(edit, slice(i, i + 1)) for i, edit in enumerate(edits.values()))):
+    with model.edit(*(ForRows(edit, slice(i, i + 1)) for i, edit in enumerate(edits.values()))):
         past = model.remember(beginning, which.tolist())
     rest = model.tokenizer.padded([prompt[common:] for prompt in prompts], "left")
     return replace(rest, past=past)

@@ -1,6 +1,7 @@
 """Where each kind of site lives in each architecture. A new family is a new row here."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 
 @dataclass(frozen=True)
@@ -8,6 +9,7 @@ class Family:
     """`blocks` and `final_norm` are paths from the base model; the rest are paths from a block.
 
     An encoder that normalises the stream itself, after each sublayer, has no `final_norm`.
+    If attention follows the mask it is given and nothing else, texts can share their beginnings.
     """
 
     blocks: str
@@ -18,6 +20,7 @@ class Family:
     mlp_projection: str
     mlp: str = "mlp"
     normalises_outputs: bool = False
+    takes_any_mask: bool = False
 
     def locate(self, kind: str) -> tuple[str, bool]:
         """The module inside a block, and whether the site is its input rather than its output."""
@@ -32,7 +35,8 @@ class Family:
         }[kind]
 
 
-_LLAMA = Family("layers", "norm", "self_attn", "mlp", "self_attn.o_proj", "mlp.down_proj")
+_DECODER = partial(Family, takes_any_mask=True)
+_LLAMA = _DECODER("layers", "norm", "self_attn", "mlp", "self_attn.o_proj", "mlp.down_proj")
 # From Gemma 2 on, each sublayer's output is normalised before it joins the residual stream.
 _GEMMA = replace(
     _LLAMA,
@@ -52,8 +56,9 @@ _BERT = Family(
 
 # Keyed by the `model_type` of the model's config.
 FAMILIES = {
-    "gpt2": Family("h", "ln_f", "attn", "mlp", "attn.c_proj", "mlp.c_proj"),
-    "gpt_neox": Family(
+    "gpt_neo": Family("h", "ln_f", "attn", "mlp", "attn.attention.out_proj", "mlp.c_proj"),
+    "gpt2": _DECODER("h", "ln_f", "attn", "mlp", "attn.c_proj", "mlp.c_proj"),
+    "gpt_neox": _DECODER(
         "layers", "final_layer_norm", "attention", "mlp", "attention.dense", "mlp.dense_4h_to_h"
     ),
     "llama": _LLAMA,

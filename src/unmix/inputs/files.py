@@ -7,10 +7,11 @@ import gzip
 import hashlib
 import io
 import json
+import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -93,6 +94,23 @@ def pick(record: Any, choose: Choose) -> Row:
     fields = record if isinstance(record, dict) else {"text": record}
     fields = {_name(key): value for key, value in fields.items()}
     return {name: fields[name] for name in choose(list(fields))}
+
+
+def listing(names: list[str]) -> str:
+    """For a message about a column that a table lacks."""
+    return f"It has: {', '.join(name[:30] for name in names[:12])}."
+
+
+def columns(path: Path, needed: Sequence[str], optional: Sequence[str] = ()) -> Choose:
+    """Chooses all of `needed`, and those of `optional` that are there."""
+
+    def choose(names: list[str]) -> list[str]:
+        spelt = {re.sub(r"[ -]", "_", name): name for name in names}
+        if not set(needed) <= set(spelt):
+            raise UnmixError(f"{path} needs the column(s) {', '.join(needed)}. {listing(names)}")
+        return [spelt[name] for name in (*needed, *optional) if name in spelt]
+
+    return choose
 
 
 def _name(cell: str) -> str:

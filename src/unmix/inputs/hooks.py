@@ -13,7 +13,7 @@ from unmix.core.site import KINDS, Site
 from unmix.inputs.families import FAMILIES
 
 
-class Point(NamedTuple):
+class Hook(NamedTuple):
     module: nn.Module
     is_input: bool
 
@@ -24,13 +24,13 @@ class Sites:
     def __init__(self, module: Any) -> None:
         self.family = FAMILIES.get(module.config.model_type)
         self.blocks: list[nn.Module] = []
-        self._named: dict[Site, Point] = {}
+        self._named: dict[Site, Hook] = {}
         if self.family:
             self.blocks = list(module.base_model.get_submodule(self.family.blocks))
             for layer, block in enumerate(self.blocks):
                 for kind in KINDS:
                     path, is_input = self.family.locate(kind)
-                    self._named[Site(kind, layer)] = Point(block.get_submodule(path), is_input)
+                    self._named[Site(kind, layer)] = Hook(block.get_submodule(path), is_input)
         self._paths = dict(module.named_modules())
         self._base_paths = dict(module.base_model.named_modules())
         self._depth = getattr(module.config.get_text_config(), "num_hidden_layers", None)
@@ -66,7 +66,7 @@ class Sites:
         kinds, layers = ("attn_out", "mlp_out"), range(len(self.blocks))
         return [Site("resid_pre", 0), *(Site(kind, layer) for layer in layers for kind in kinds)]
 
-    def find(self, site: str | Site) -> tuple[Site, Point]:
+    def find(self, site: str | Site) -> tuple[Site, Hook]:
         """The site under its usual name, and its place."""
         site = Site.parse(site)
         if site in self._named:
@@ -75,7 +75,7 @@ class Sites:
         module = self._paths.get(path, self._base_paths.get(path))
         if site.layer is not None or not path or module is None:
             raise UnmixError(f"This model has no site '{site}'.\n{self.choices()}")
-        point = Point(module, path != site.name)
+        point = Hook(module, path != site.name)
         return next((name for name, p in self._named.items() if p == point), site), point
 
     def choices(self) -> str:
@@ -99,7 +99,7 @@ def by_token(h: Tensor, tokens: Tensor, site: str | Site) -> Tensor:
 
 
 @contextmanager
-def hooked(point: Point, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def hooked(point: Hook, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Pass the tensor at `point` through `change`, until the block ends."""
 
     def first(value: Any) -> Any:

@@ -86,8 +86,8 @@ def _rows(path: Path, wanted: dict[str, list[str]], optional: list[str]) -> Iter
                     raise UnmixError(f"{path} has two columns named {present[0]}. Rename one.")
             elif flag not in optional:
                 raise _NoColumn(
-                    f"{path} has no column named {' or '.join(allowed)}. It has: "
-                    f"{', '.join(name[:30] for name in names[:12])}.\n"
+                    f"{path} has no column named {' or '.join(allowed)}. "
+                    f"{files.listing(names)}\n"
                     f"Name yours with --{flag}, or add a header."
                 )
         return found

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, overload
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -20,7 +19,8 @@ from unmix.core.hardware import fast_dtype, pick_devices
 from unmix.core.site import Site
 from unmix.inputs import placement, pretrained
 from unmix.inputs.editing import Editor, cache_in
-from unmix.inputs.hooks import Point, Sites, by_token, hooked
+from unmix.inputs.hooks import Hook, Sites, by_token, hooked
+from unmix.inputs.kernels import fused_activations, replaced
 from unmix.inputs.sampling import Sampler
 from unmix.inputs.tokenizer import Inputs, Tokenizer, Tokens
 
@@ -43,6 +43,7 @@ class Model:
         self.name = _full_name(module.name_or_path or type(module).__name__)
         self.revision: str | None = None
         self._on_disk: dict[str, bytes] = {}
+        self._fused = fused_activations(module)
         self._editor = Editor(module, self.sites, self.tokenizer.marker)
 
     @classmethod
@@ -100,7 +101,7 @@ class Model:
         if given.id.fingerprint != was.fingerprint or given.tokenizer.bos != bos:
             raise UnmixError(
                 f"{given.name} does not have the weights, precision and BOS rule that this was "
-                f"trained on. Point --model at the original {was.short}."
+                f"trained on. Hook --model at the original {was.short}."
             )
         return given
 
@@ -139,6 +140,12 @@ class Model:
         """What a study's result depends on."""
         return (own := self.id).fingerprint, own.dtype, self.tokenizer.bos
 
+    def unedited(self) -> "Model":
+        """For jobs that record the model, which says nothing of edits."""
+        if self.edited:
+            raise UnmixError("This records its model unedited. Leave the `model.edit` block first.")
+        return self
+
     def site(self, site: str | Site) -> Site:
         """Check a site, and give it its usual name: "transformer.h.3" is "resid_post.3"."""
         return self.sites.find(site)[0]
@@ -168,9 +175,9 @@ class Model:
 
     def can_branch(self, length: int) -> bool:
         """Whether texts of this length give the same activations as a tree in one row."""
-        config = self.module.config.get_text_config()
+        config, family = self.module.config.get_text_config(), self.sites.family
         return (
-            bool(self.sites.family and self.sites.family.final_norm)
+            bool(family and family.takes_any_mask)
             and not self.edited
             and not getattr(config, "use_bidirectional_attention", False)
             and getattr(config, "is_causal", True)
@@ -237,36 +244,17 @@ class Model:
         self._check_causal()
         with ExitStack() as stack:
             if resume:
-                stack.enter_context(self._resuming(*resume))
+                stack.enter_context(self._editor.resuming(*resume))
             if only is not None:
-                head = Point(self.module.get_output_embeddings(), True)
+                head = Hook(self.module.get_output_embeddings(), True)
                 stack.enter_context(hooked(head, lambda h: h[only][None]))
             logits = self._forward(self.tokenize(texts), grad).logits.float()
         return logits if only is None else logits[0]
 
-    @contextmanager
-    def _resuming(self, layer: int, h: Tensor) -> Iterator[None]:
-        self.site(Site("resid_pre", layer))
-        if early := [site for site, _ in self._editor.active if site.needs_block < layer]:
-            raise UnmixError(f"Resuming at block {layer} may skip the edit at {early[0]}.")
-        blocks, passed = self.sites.blocks, [h.to(self.module.dtype)]
-        with ExitStack() as stack:
-            for block in blocks[:layer]:
-                stack.enter_context(patch.object(block, "forward", lambda *_, **__: passed[0]))
-            if layer:  # the output of the block before may be edited
-                keep = blocks[layer - 1].register_forward_hook(lambda *call: passed.append(call[2]))
-                stack.enter_context(keep)
-            stack.enter_context(
-                blocks[layer].register_forward_pre_hook(
-                    lambda _, args: (passed[-1], *args[1:]), prepend=True
-                )
-            )
-            yield
-
     def remember(self, tokens: Tokens, rows: Sequence[int]) -> tuple[Any, Tokens]:
         """Read left-padded tokens once. Returns the `past` for texts that continue those `rows`."""
         tokens, index = self.tokenize(tokens), torch.tensor(rows, device=self.device)
-        with hooked(Point(self.module.get_output_embeddings(), True), lambda h: h[:, -1:]):
+        with hooked(Hook(self.module.get_output_embeddings(), True), lambda h: h[:, -1:]):
             cache = cache_in(self._forward(tokens, grad=False, remember=True))
         cache.reorder_cache(index)
         whole = tokens.whole()
@@ -330,27 +318,6 @@ class Model:
                 )
         return self._editor.applying(parts)
 
-    @torch.no_grad()
-    def unembedded(self, vectors: Tensor, site: Site) -> tuple[Tensor, Tensor] | None:
-        """Two factors whose product, a @ b.T, is the direct effect of `vectors` on the logits.
-
-        Later blocks are ignored, and so is the scale. None if the route is not known.
-        """
-        family = self.sites.family
-        if not (family and family.final_norm and self.causal):
-            return None
-        if site.layer is None or site.name == "mlp_in":
-            return None
-        route = [self.module.base_model.get_submodule(family.final_norm)]
-        if site.name in ("heads", "mlp_hidden"):
-            outlet = Site("attn_out" if site.name == "heads" else "mlp_out", site.layer)
-            projection, after = (self.sites.find(s)[1].module for s in (site, outlet))
-            route = [projection, *([] if projection in after.modules() else [after]), *route]
-        vectors = vectors.to(self.device, self.module.dtype)
-        for step in route:
-            vectors = step(vectors) - step(torch.zeros_like(vectors[:1]))  # leaves out the bias
-        return vectors.float(), self.module.get_output_embeddings().weight.float()
-
     def _cache(self, tokens: Tokens) -> dict[str, Any]:
         """The arguments that continue from the tokens' past. A pass adds to its cache."""
         if not tokens.past:
@@ -380,7 +347,7 @@ class Model:
             self._editor.prompt = None if prompt is None else prompt.to(self.device)
             for module in training:
                 module.training = False
-            with torch.set_grad_enabled(grad):
+            with torch.set_grad_enabled(grad), replaced(self._fused):
                 yield
         finally:
             self._editor.prompt = None

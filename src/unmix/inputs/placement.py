@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from accelerate.utils import align_module_device
 
 from unmix.core.errors import UnmixError
 from unmix.core.hardware import free_memory
@@ -59,6 +58,8 @@ def device_map(
 
 def fingerprint(base_model: Any, on_disk: dict[str, bytes]) -> str:
     """A hash of a sample of every weight, as it is now. `on_disk` keeps the offloaded ones'."""
+
+    from accelerate.utils import align_module_device
 
     def sample(name: str) -> bytes:
         weight = base_model.get_parameter(name).detach()

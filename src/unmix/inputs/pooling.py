@@ -19,7 +19,7 @@ from unmix.core.display import progress
 from unmix.core.errors import UnmixError
 from unmix.core.site import Site
 from unmix.inputs import packing
-from unmix.inputs.kernels import quick_kernels
+from unmix.inputs.kernels import quick_products, replaced
 from unmix.inputs.labelled import Labelled, plain
 from unmix.inputs.model import Model
 from unmix.inputs.tokenizer import Document
@@ -159,7 +159,7 @@ class Encoded:
         if not what or tokens.sum() < 4096:
             yield lambda items: items
             return
-        with progress(what, tokens.sum()) as advance, quick_kernels(model.module):
+        with progress(what, tokens.sum()) as advance, replaced(quick_products(model.module)):
 
             def done(items: Tensor) -> Tensor:
                 advance(tokens[items.numpy()].sum())

@@ -1,4 +1,7 @@
-"""Loading a `transformers` model by name, with no remote code and no arbitrary pickle."""
+"""Loading a `transformers` model by name, with no remote code and no arbitrary pickle.
+
+Importing `transformers` takes seconds, so here and elsewhere that waits until a model is needed.
+"""
 
 import copy
 import tempfile
@@ -9,10 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from safetensors import SafetensorError
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
 from unmix.core import store
 from unmix.core.display import note
@@ -34,12 +34,16 @@ def load(
     classifier: bool = False,
 ) -> tuple[Any, Any, str | None]:
     """The model, its tokenizer, and the hub commit they came from (None for a folder)."""
+    import transformers
+    from transformers.models.auto import modeling_auto as kinds
+
     with _loading(name):
         options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
         config = transformers.AutoConfig.from_pretrained(name, **options)
         if config.is_encoder_decoder and not classifier:
             raise UnmixError(f"{name} is an encoder-decoder. Use a decoder or an encoder model.")
-        causal = config.model_type in CAUSAL and config.model_type not in MASKED
+        causal = config.model_type in kinds.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        causal &= config.model_type not in kinds.MODEL_FOR_MASKED_LM_MAPPING_NAMES
         auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
         auto = transformers.AutoModelForSequenceClassification if classifier else auto
         with torch.device("meta"):
@@ -106,7 +110,8 @@ def _loading(name: str) -> Iterator[None]:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Keep `transformers` quiet unless it is slow."""
-    logging = transformers.logging
+    from transformers import logging
+
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"delay": 2}))

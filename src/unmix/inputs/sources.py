@@ -120,7 +120,7 @@ class Source:
             return found
         raise UnmixError(
             f"{part} has no column named {' or '.join(wanted)}. "
-            f"It has: {', '.join(name[:30] for name in names[:12])}.\nName yours with --column."
+            f"{files.listing(names)}\nName yours with --column."
         )
 
     def _stream(self, spec: str, enough: int) -> Iterator[files.Row]:

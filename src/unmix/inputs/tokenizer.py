@@ -146,7 +146,10 @@ class Tokenizer:
 
         A character split over several tokens goes to the last of them; the others are empty.
         """
-        pieces: list[str] = []
+        pieces = [self._decode((token,)) for token in ids]
+        if "\ufffd" not in "".join(pieces):
+            return pieces
+        pieces.clear()
         pending: tuple[int, ...] = ()  # the tokens since the last whole character
         shown = 0
         for left, token in zip(reversed(range(len(ids))), ids, strict=True):

@@ -1,4 +1,4 @@
-"""Judges: each maps questions to verdicts."""
+"""Judges: each maps questions to verdicts. A class here with a `name` is a `--judge`."""
 
 from pathlib import Path
 
@@ -7,10 +7,9 @@ import torch
 from unmix.chat.chat import SERVICES, Chat
 from unmix.chat.options import ChatOptions
 from unmix.core.errors import UnmixError
+from unmix.core.options import built_in_classes, from_file
 from unmix.judges.file import FileJudge
 from unmix.judges.language import ChatJudge
-from unmix.judges.local import LocalJudge
-from unmix.judges.overlap import OverlapJudge
 from unmix.judges.question import Judge
 
 
@@ -22,14 +21,14 @@ def load_judge(
         return judge
     if not isinstance(judge, str):
         raise UnmixError("A judge is a name, or an instance of a subclass of unmix.Judge.")
-    match judge.partition(":"):
-        case ("local", "", ""):
-            return LocalJudge(device)
-        case ("overlap", "", ""):
-            return OverlapJudge()
-        case ("file", ":", path):
-            return FileJudge(path)
-        case (service, _, _) if service in SERVICES:
-            return ChatJudge(Chat(judge, options, replies, device))
-    models = ", ".join(f"{service}:MODEL" for service in SERVICES)
-    raise UnmixError(f"There is no judge '{judge}'.\nUse local, overlap, {models} or file:PATH.")
+    kind, colon, rest = judge.partition(":")
+    if kind == "file" and colon:
+        return FileJudge(rest)
+    if kind in SERVICES:
+        return ChatJudge(Chat(judge, options, replies, device))
+    named = built_in_classes(__name__)
+    found = from_file(judge, "judge") if ".py:" in judge else named.get(judge)
+    if isinstance(found, type) and issubclass(found, Judge):
+        return found.on(device)
+    choices = ", ".join([*named, *(f"{service}:MODEL" for service in SERVICES), "file:PATH"])
+    raise UnmixError(f"There is no judge '{judge}'.\nUse {choices}, or your own as FILE.py:CLASS.")

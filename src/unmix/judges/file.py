@@ -99,11 +99,7 @@ class FileJudge(Judge):
             raise UnmixError(f"{self.path} holds no questions. Name a new file.")
 
     def _from_table(self) -> Iterator[tuple[str, str, str]]:
-        def choose(names: list[str]) -> list[str]:
-            if not {"id", "answer"} <= set(names):
-                raise UnmixError(f"{self.path} needs the columns id and answer.")
-            return ["id", "answer", *{"reason"} & set(names)]
-
+        choose = files.columns(self.path, ["id", "answer"], ["reason"])
         for row in files.read_rows(self.path, choose):
             cells = (row.get(name) for name in ("id", "answer", "reason"))
             key, answer, reason = ("" if cell is None else str(cell).strip() for cell in cells)

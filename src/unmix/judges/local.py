@@ -44,6 +44,10 @@ class LocalJudge(Judge):
         self.centre = torch.cat([vectors for vectors, _ in read]).mean(0)
         self.reference = torch.cat([self._describe(vectors) for vectors, _ in read])
 
+    @classmethod
+    def on(cls, device: torch.device) -> Judge:
+        return cls(device)
+
     def __call__(self, questions: Sequence[Question]) -> list[Verdict]:
         learned: dict[Feature, tuple[Tensor, float]] = {}
         verdicts = []

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from unmix.core.example import Example
 
 Feature = tuple[Example, ...]  # a latent, known to the judge only by its strongest examples
@@ -43,6 +45,11 @@ class Judge:
     description = ""  # for reports
     symmetric = False  # whether it ignores the order of the options, so one order is enough
     repeatable = True  # whether asking again would change nothing
+
+    @classmethod
+    def on(cls, device: torch.device) -> "Judge":
+        """How a judge that is given by name is made."""
+        return cls()
 
     def __call__(self, questions: Sequence[Question]) -> list[Verdict]:
         raise NotImplementedError

@@ -13,7 +13,7 @@ from unmix.probes.logistic import Logistic
 
 
 @dataclass(frozen=True)
-class Settings:
+class FitSettings:
     classes: int
     hidden: int = 256
     seed: int = 0
@@ -26,7 +26,7 @@ class Kind:
     regulariser: str | None = "L2"
     strengths: Sequence[float] = (1e4, 1e3, 100, 10, 1)
 
-    def __init__(self, x: Tensor, settings: Settings) -> None:
+    def __init__(self, x: Tensor, settings: FitSettings) -> None:
         self.x, self.settings = x, settings
 
     def fit(self, y: Tensor, strengths: Sequence[float]) -> Iterator[Classifier]:
@@ -36,7 +36,7 @@ class Kind:
 class _Standardised(Kind):
     """Fits on features with mean 0 and variance 1 in the training data."""
 
-    def __init__(self, x: Tensor, settings: Settings) -> None:
+    def __init__(self, x: Tensor, settings: FitSettings) -> None:
         self.mean = x.mean(0)
         x = x - self.mean
         squares = sum(part.square().sum(0) for part in x.split(1024))
@@ -56,7 +56,7 @@ class Linear(_Standardised):
 
     title = "linear"
 
-    def __init__(self, x: Tensor, settings: Settings) -> None:
+    def __init__(self, x: Tensor, settings: FitSettings) -> None:
         super().__init__(x, settings)
         self.logistic = Logistic(self.x)
 
@@ -70,7 +70,7 @@ class Linear(_Standardised):
 class Along(Kind):
     """A linear probe that sees only the coordinates `x @ read.T`."""
 
-    def __init__(self, x: Tensor, settings: Settings, read: Tensor) -> None:
+    def __init__(self, x: Tensor, settings: FitSettings, read: Tensor) -> None:
         self.read = read.to(x)
         self.inner = Linear(x @ self.read.T, settings)
 

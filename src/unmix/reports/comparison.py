@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from unmix.core import store
-from unmix.core.display import Result, Table, cell
+from unmix.core.display import Result, Table, cell, link
 from unmix.core.stats import Estimate
 from unmix.evals.dense import DenseLatents, dense_latents
 from unmix.evals.differences import NEEDS_SEEDS, Difference, differences
@@ -144,8 +144,10 @@ class Comparison(Result):
         tables.append(self.points_table("Baselines", self.having("baseline")))
         tables += [self.sanity_table()] * bool(self.sanity)
         judge = [f"Judge: {e.judge}. {e.judge_description}" for e in [self.evaluation] if e]
-        link = Table(f"Report: {self.report.as_uri()}", [], [], judge + self.warnings())
-        return [*(table for table in tables if table.rows), link]
+        return [
+            *(table for table in tables if table.rows),
+            *link(self.report, judge + self.warnings()),
+        ]
 
     def records(self) -> dict[str, list[dict[str, Any]]]:
         """Every result as plain values, one list for each kind."""

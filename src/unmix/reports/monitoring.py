@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from unmix.core.display import Result, Table, cell
+from unmix.core.display import Result, Table, cell, link
 from unmix.core.stats import Estimate, Ratio, auroc
 from unmix.inputs.labelled import plain
 from unmix.probes.monitor import Calibration, Monitor, Scored
@@ -85,7 +85,7 @@ class Monitoring(Result):
         return Table("Monitor", columns, rows, [*notes, *self.notes])
 
     def tables(self) -> list[Table]:
-        return [self.table(), Table(f"Report: {self.report and self.report.as_uri()}", [], [])]
+        return [self.table(), *link(self.report)]
 
 
 @dataclass(frozen=True, repr=False)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from unmix.core.display import Result, Table, cell
+from unmix.core.display import Result, Table, cell, link
 from unmix.core.stats import Estimate
 from unmix.probes.control import Control
 from unmix.probes.kinds import KINDS
@@ -106,12 +106,13 @@ class Probing(Result):
         return f"{_capital(kind.title)} probe at {self.site} ({self.pooling} pooling{setting})"
 
     def tables(self) -> list[Table]:
-        ending = [self.conclusion, *self.notes, f"Report: {self.report and self.report.as_uri()}"]
+        ending = [self.conclusion, *self.notes]
         return [
             *self.scores_tables("by site", self.by_site),
             self.main_table(),
             *([self.transfer_table()] if self.transfer else []),
             Table("What this shows", [], [], ending),
+            *link(self.report),
         ]
 
     def main_table(self) -> Table:

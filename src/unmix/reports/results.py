@@ -6,7 +6,7 @@ from typing import Any
 
 from unmix.core import store
 from unmix.core.dictionary import Dictionary, Origin
-from unmix.core.display import Result, Table, cell
+from unmix.core.display import Result, Table, cell, link
 from unmix.core.stats import Estimate, share
 from unmix.evals.fidelity import DENSE, Fidelity
 from unmix.evals.scores import Evaluation, Scores
@@ -169,5 +169,4 @@ class Run(Result):
         return {"report": str(self.report), **self.training.to_dict(), **self.evaluation.to_dict()}
 
     def tables(self) -> list[Table]:
-        link = Table(f"Report: {self.report.as_uri()}", [], [])
-        return [*self.training.tables(), *self.evaluation.tables(), link]
+        return [*self.training.tables(), *self.evaluation.tables(), *link(self.report)]

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 import unmix
 from unmix.core import store
-from unmix.core.display import Result, Table
+from unmix.core.display import Result, Table, link
 from unmix.core.stats import Estimate
 from unmix.reports import figures
 from unmix.reports.figures import OURS, RANDOM, SECOND
@@ -71,12 +71,8 @@ class Sheet(Result):
             )
             for s in self.sections()
         ]
-        where = [f"Report: {self.report.as_uri()}"] if self.report else []
-        said = [self.conclusion] * (self.conclusion not in "".join(found[-1].notes))
-        return [
-            *found,
-            Table("What this shows" if said else "", [], [], [*said, *self.notes, *where]),
-        ]
+        said = [self.conclusion] * (self.conclusion not in "".join(found[-1].notes)) + self.notes
+        return [*found, *[Table("What this shows", [], [], said)] * bool(said), *link(self.report)]
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"conclusion": self.conclusion}
@@ -85,9 +81,9 @@ class Sheet(Result):
         """Saves each figure as a PDF in `folder`, to which `home` leads from the page."""
         sections, drawn = self.sections(), {}
 
-        def relative(link: str | None) -> str | None:  # a page gets shared, so it names no root
+        def relative(address: str | None) -> str | None:  # a page gets shared, so it names no root
             here = folder.resolve().as_uri()
-            return link and f"{home}/{posixpath.relpath(link, here)}"
+            return address and f"{home}/{posixpath.relpath(address, here)}"
 
         sections = [replace(s, links=s.links and [*map(relative, s.links)]) for s in sections]
         # The browser draws the text, in its own fonts.

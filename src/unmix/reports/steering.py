@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from unmix.core.display import Result, Table, cell
+from unmix.core.display import Result, Table, cell, link
 from unmix.core.edits import Edit
 from unmix.core.stats import Estimate
 from unmix.steering.cost import Fluency
@@ -80,7 +80,7 @@ class Steering(Result):
         return f"Strength {self.strength:.3g} at {self.site}, on {where[self.positions]}"
 
     def tables(self) -> list[Table]:
-        ending = [self.conclusion, *self.notes, f"Report: {self.report and self.report.as_uri()}"]
+        ending = [self.conclusion, *self.notes]
         rows = [
             ["…" * (len(s["prompt"]) > 120) + s["prompt"][-120:], s["unedited"], s["steered"]]
             for s in self.samples[:3]
@@ -91,6 +91,7 @@ class Steering(Result):
             self.fluency_table(),
             Table("Samples", ["Prompt", "No edit", "Steering"], rows),
             Table("What this shows", [], [], ending),
+            *link(self.report),
         ]
 
     def main_table(self) -> Table:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from unmix.core import store
 from unmix.core.direction import Direction
@@ -15,6 +14,7 @@ from unmix.core.errors import UnmixError
 from unmix.core.hardware import require_memory
 from unmix.core.site import Site
 from unmix.inputs.hooks import Sites
+from unmix.inputs.kernels import matrix
 from unmix.inputs.model import Model
 
 
@@ -59,7 +59,7 @@ def ablated(model: Model, directions: list[Direction]) -> Any:
     for layer in range(len(sites.blocks)):
         for name in ("heads", "mlp_hidden"):
             writer: Any = sites.find(Site(name, layer))[1].module
-            project(writer.weight if isinstance(writer, Conv1D) else writer.weight.T)
+            project(matrix(writer).T)
             project(writer.bias)
     return module
 

@@ -18,7 +18,7 @@ from unmix.core.hardware import require_memory
 from unmix.core.site import Site
 from unmix.inputs.model import Model
 from unmix.inputs.pooling import Encoded, View, widths
-from unmix.probes.kinds import Linear, Settings
+from unmix.probes.kinds import FitSettings, Linear
 from unmix.probes.search import Search
 from unmix.steering.material import Classes, Examples, Question, Style
 
@@ -122,7 +122,7 @@ class Contrast:
 
         def merit(head: tuple[Site, int]) -> tuple[float, float]:
             x = by_head[head[0]][:, head[1]]
-            search = Search(Linear(x[~held], Settings(2)), [x[~held], x[held], x[:0]])
+            search = Search(Linear(x[~held], FitSettings(2)), [x[~held], x[held], x[:0]])
             return search.best([y[~held], y[held], y[:0]], [10]).merit
 
         every = list(itertools.product(by_head, range(heads)))

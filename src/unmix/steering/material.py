@@ -141,8 +141,12 @@ class Style:
     chat: bool
 
     @classmethod
-    def of(cls, model: Model, plain: bool) -> "Style":
-        return cls(model, bool(model.tokenizer.wrapped.chat_template) and not plain)
+    def of(cls, model: Model, chat: bool | None) -> "Style":
+        """By default, as a chat if the model has a template."""
+        able = bool(model.tokenizer.wrapped.chat_template)
+        if chat and not able:
+            raise UnmixError(f"{model.id.short} has no chat template, so leave out --chat.")
+        return cls(model, able if chat is None else chat)
 
     def prompt(self, prompt: Any, lead: str = "") -> list[int]:
         """Its ids, with BOS. `lead` goes before the text, or before a chat's last message."""

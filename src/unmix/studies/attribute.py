@@ -12,15 +12,14 @@ from unmix.core import store
 from unmix.core.dictionary import Dictionary
 from unmix.core.edits import Clamp, Edit, Splice
 from unmix.core.errors import UnmixError
-from unmix.core.options import count
+from unmix.core.options import as_seed, count
 from unmix.core.stats import Estimate, Ratio
 from unmix.inputs.model import Model
 from unmix.reports.patching import Attributed, Cause
 from unmix.steering.material import Style
 from unmix.studies.folder import Device, RunFolder
-from unmix.studies.options import MAX_SEED
-from unmix.studies.patch import sampled, styled
-from unmix.studies.sheets import named, study, unedited
+from unmix.studies.patch import sampled
+from unmix.studies.sheets import named, study
 
 MAX_PROMPTS = 256
 
@@ -44,7 +43,7 @@ def attribute(
     The difference is `answer` less `against` after the prompt, or that of the base prompts of
     `pairs`. By default the answer is the likeliest token, against the mean of all.
     """
-    run, top, seed = RunFolder(folder), count(top, "top", 200), count(seed, "seed", MAX_SEED, 0)
+    run, top, seed = RunFolder(folder), count(top, "top", 200), as_seed(seed)
     if bool(prompt) == (pairs is not None) or (pairs is not None and (answer or against)):
         raise UnmixError("Give a prompt, perhaps with --answer and --against; or else --pairs.")
     if against and (not answer or answer == against):
@@ -55,7 +54,7 @@ def attribute(
     else:
         found = dict.fromkeys((p.base, p[2:]) for p in read_interchanges(pairs))
         rows = sampled(list(found), MAX_PROMPTS, seed, notes)
-    style = styled(model := unedited(run.load_model(model, device), device), chat)
+    style = Style.of(model := run.load_model(model, device).unedited(), chat)
     dictionary = Dictionary.load(run.path, model.device)
     decisions = [Decision.of(style, *row) if row[1] else _likeliest(style, row[0]) for row in rows]
     prompts = [

@@ -13,7 +13,7 @@ from unmix.core import store
 from unmix.core.dictionary import Dictionary
 from unmix.core.direction import Direction
 from unmix.core.errors import UnmixError
-from unmix.core.options import count
+from unmix.core.options import as_seed
 from unmix.inputs.label_files import Columns, read_all
 from unmix.inputs.labelled import Labelled, class_number, numbered
 from unmix.inputs.model import Model
@@ -21,16 +21,14 @@ from unmix.probes.control import last_word
 from unmix.probes.probe import Probe
 from unmix.probes.split import Split
 from unmix.reports.audit import Audit
-from unmix.steering.material import built_in, read_prompts
+from unmix.steering.material import Style, built_in, read_prompts
 from unmix.studies import saved
 from unmix.studies.audit_job import AuditJob, Inputs
 from unmix.studies.causal_options import AuditOptions, DirectionOptions
-from unmix.studies.folder import Device, RunFolder
-from unmix.studies.options import MAX_SEED
-from unmix.studies.patch import styled
+from unmix.studies.folder import Device, RunFolder, model_for
 from unmix.studies.probe import Sides, unseen
 from unmix.studies.probe_options import ColumnOptions
-from unmix.studies.sheets import study, unedited
+from unmix.studies.sheets import study
 from unmix.studies.steer_options import EffectOptions
 from unmix.surveys.survey import Survey
 
@@ -50,7 +48,7 @@ def audit(
     """
     given, names = DirectionOptions.take(options), ColumnOptions.take(options)
     effect, chat = EffectOptions.take(options), ChatOptions.take(options)
-    wanted, seed = AuditOptions(**options), count(seed, "seed", MAX_SEED, 0)
+    wanted, seed = AuditOptions(**options), as_seed(seed)
     if wanted.data is None and given.direction is None:
         raise UnmixError("Give labelled texts as --data, a saved --direction, or both.")
     if given.direction is not None and wanted.site:
@@ -86,14 +84,14 @@ def audit(
     folder = wanted.dictionary or (given.direction if given.latent is not None else None)
     run, texts, words = folder and RunFolder(folder), list(neutral), []
     if given.latent is not None and home and direction:
-        if Dictionary.load(home.path, "cpu").origin.output_site:  # its encoder reads another site
+        if Dictionary.load(home.path, "cpu").origin.transcodes:  # its encoder reads another site
             along = Direction.along(direction.write, str(direction.site))
             direction = replace(direction, read=along.read, offset=along.offset)
         survey = Survey.load(home.path)
         texts += [example.text for example in survey.top(given.latent)]
         words = [word for token in survey.fires_on(given.latent)[:5] if (word := token.strip())]
 
-    style = styled(model := unedited(model, device, folder), wanted.chat)
+    style = Style.of(model := model_for(model, device, folder).unedited(), wanted.chat)
     if run:
         run.load_model(model, device)
     inputs = Inputs(

@@ -239,7 +239,7 @@ class AuditJob:
         elif options.answers and inputs.split:
             validation = [inputs.split.data.texts[i] for i in inputs.split.items[1]]
             how["positions"] = "reply"
-            for name, texts in (("prompts", validation), ("test", self.test.texts)):
+            for name, texts in (("prompts", validation), ("heldout", self.test.texts)):
                 how[name] = [Cloze(text, *options.answers) for text in texts]
         elif inputs.words:
             how["words"] = inputs.words
@@ -252,8 +252,8 @@ class AuditJob:
                 self.model,
                 direction=self.direction,
                 neutral=inputs.neutral,
-                prompt=None if effect.concept else shown,
-                plain=not options.chat,
+                baseline_prompt=None if effect.concept else shown,
+                chat=options.chat,
                 max_new_tokens=16,
                 out=folder.path / "steering",
                 seed=self.seed,

@@ -48,7 +48,7 @@ class PatchOptions(Options):
         Learn a subspace of this rank at --site, and score it on held-out pairs.
     site
         Where DAS looks, such as resid_post.8 or mlp_hidden.8.
-    test
+    heldout
         Held-out pairs for DAS. Default: half of --pairs.
     position
         Where a subspace is patched, counted back from the prompts' end.
@@ -64,7 +64,7 @@ class PatchOptions(Options):
     maps: Sequence[str] | None = None
     das: int | None = None
     site: str | None = None
-    test: Path | None = None
+    heldout: Path | None = None
     position: int = -1
     examples: int | None = None
     counterfactual: bool = False
@@ -78,8 +78,8 @@ class PatchOptions(Options):
             raise UnmixError("--das and --site go together, as in --das 1 --site resid_post.8.")
         if self.das is not None:
             count(self.das, "das", 4096)
-        if self.test is not None and (self.das is None or self.pairs is None):
-            raise UnmixError("--test goes with --das and --pairs.")
+        if self.heldout is not None and (self.das is None or self.pairs is None):
+            raise UnmixError("--heldout goes with --das and --pairs.")
         if self.examples is not None:
             count(self.examples, "examples", 100_000)
         if self.position >= 0:

@@ -9,7 +9,7 @@ from unmix.chat.options import ChatOptions
 from unmix.core import store
 from unmix.core.errors import UnmixError
 from unmix.core.hardware import require_disk, require_memory
-from unmix.core.options import count
+from unmix.core.options import as_seed
 from unmix.evals.points import UNTRAINED, Design
 from unmix.inputs import pretrained
 from unmix.inputs.model import Model
@@ -22,7 +22,6 @@ from unmix.studies.folder import Device, RunFolder
 from unmix.studies.job import Job
 from unmix.studies.material import FromText
 from unmix.studies.options import (
-    MAX_SEED,
     DataOptions,
     EvalOptions,
     SweepOptions,
@@ -53,7 +52,7 @@ def compare(
     """
     data, home = DataOptions.take(options), RunFolder(out)
     scoring, chat = EvalOptions.take(options), ChatOptions.take(options)
-    wanted, seed = SweepOptions(**options), count(seed, "seed", MAX_SEED - 100, 0)
+    wanted, seed = SweepOptions(**options), as_seed(seed)
     home.check_writable()
     source = FromText(model, text, device, data, wanted.output_site or wanted.site or [None])
     sweep, model, exam = Sweep(wanted, source, seed), source.model, None

@@ -9,7 +9,7 @@ from unmix.chat.spending import Quote
 from unmix.core import store
 from unmix.core.errors import UnmixError
 from unmix.core.options import count
-from unmix.evals.interpretability import Sheet
+from unmix.evals.interpretability import Questionnaire
 from unmix.evals.misses import SecondLook, sample_misses
 from unmix.evals.scores import Evaluation
 from unmix.evals.trial import Features
@@ -77,13 +77,13 @@ def _second_look(
     if not (evaluations := run.evaluations()):
         raise UnmixError(f"{run.path} has no misses yet. Run `unmix eval` without --misses first.")
     trials = sample_misses(evaluations[0], number, seed)
-    sheet = Sheet(trials, Features(Survey.load(run.path)), swap=False, blind=False)
-    if not sheet.questions:
+    form = Questionnaire(trials, Features(Survey.load(run.path)), swap=False, blind=False)
+    if not form.questions:
         raise UnmixError(f"The judge {evaluations[0].judge} missed nothing.")
     if dry_run:
-        return _quote(judge, sheet.questions)
-    judge.prepare(sheet.questions)
-    tasks = sheet.ask(judge, seed)
+        return _quote(judge, form.questions)
+    judge.prepare(form.questions)
+    tasks = form.ask(judge, seed)
     scores = {name: task.accuracy() for name, task in tasks.items()}
     found = SecondLook(judge.name, evaluations[0].judge, scores, tasks)
     name = store.file_name(judge.name, (judge.identity, trials))

@@ -9,8 +9,8 @@ from unmix.core import store
 from unmix.core.display import note, track
 from unmix.core.errors import UnmixError
 from unmix.core.hardware import pick_device
-from unmix.core.options import count
-from unmix.evals.interpretability import Answers, Drawn, Paper, Sheet
+from unmix.core.options import as_seed, count
+from unmix.evals.interpretability import Answers, Drawn, Paper, Questionnaire
 from unmix.evals.pairs import read_pairs
 from unmix.evals.scores import Evaluation
 from unmix.evals.trial import Features
@@ -19,7 +19,7 @@ from unmix.inputs.model import Model
 from unmix.judges import load_judge
 from unmix.judges.question import Question
 from unmix.studies.folder import Device, RunFolder
-from unmix.studies.options import MAX_QUESTIONS, MAX_SEED, EvalOptions
+from unmix.studies.options import MAX_QUESTIONS, EvalOptions
 from unmix.surveys.survey import Survey
 
 CACHE_BYTES = 2**30  # of held-out activations, while several runs are scored
@@ -50,7 +50,7 @@ class Exam:
     ) -> None:
         usual = 500 if comparing else 1000  # a comparison pools its runs'
         questions = count(options.questions or usual, "questions", MAX_QUESTIONS)
-        asked = questions, count(seed, "seed", MAX_SEED, 0), comparing
+        asked = questions, as_seed(seed), comparing
         name = Path(options.pairs).name if options.pairs else "built in, model-written"
         self.paper, self.device = Paper(read_pairs(options.pairs), name, *asked), device
         self.judge = judge = load_judge(options.judge, chat, home.replies, pick_device(device))
@@ -75,7 +75,7 @@ class Exam:
                 found = self._draw(run, model, known, CACHE_BYTES * (len(left) > 1))
                 store.save_json(run.questions / self.questions_file, found)
         distinct = {key: (drawn, file) for run in runs for key, drawn, file in self._sides(run)}
-        return (q for drawn, file in distinct.values() for q in self._sheet(drawn, file).questions)
+        return (q for drawn, file in distinct.values() for q in self._form(drawn, file).questions)
 
     def left(self, runs: Runs) -> Runs:
         def done(path: Path) -> bool:
@@ -96,7 +96,7 @@ class Exam:
                 sides = self._sides(run)
                 for key, drawn, file in sides:
                     if key not in known:
-                        known[key] = self.paper.answers(drawn, self._sheet(drawn, file), self.judge)
+                        known[key] = self.paper.answers(drawn, self._form(drawn, file), self.judge)
                 own, baseline = (known[key] for key, _, _ in sides)
                 found = self.paper.evaluation(self.judge, own, baseline)
                 store.save_json(run.evals / self.file, found)
@@ -110,8 +110,10 @@ class Exam:
         stored = store.load_json(run.questions / self.questions_file, StoredTrials)
         return list(zip(stored.keys, stored.drawn, run.surveys, strict=True))
 
-    def _sheet(self, drawn: Drawn, survey: Path) -> Sheet:
-        return Sheet(drawn.trials, Features(Survey.load(survey)), swap=self.swap, blind=True)
+    def _form(self, drawn: Drawn, survey: Path) -> Questionnaire:
+        return Questionnaire(
+            drawn.trials, Features(Survey.load(survey)), swap=self.swap, blind=True
+        )
 
     def _draw(
         self, run: RunFolder, model: Model, known: dict[str, Drawn], cache: int

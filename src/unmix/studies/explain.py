@@ -13,14 +13,13 @@ from unmix.core.dictionary import Dictionary
 from unmix.core.display import track
 from unmix.core.errors import UnmixError
 from unmix.core.hardware import pick_device
-from unmix.core.options import count
+from unmix.core.options import as_seed
 from unmix.explanations.detection import Tests
 from unmix.explanations.labels import RULES, Labeller, Labels, leading
 from unmix.explanations.selves import SelfExplainer, SelfExplanations, check_site
 from unmix.inputs.activations import Cache
 from unmix.inputs.model import Model
 from unmix.studies.folder import Device, RunFolder
-from unmix.studies.options import MAX_SEED
 from unmix.studies.report import report
 from unmix.surveys.firings import Firings
 from unmix.surveys.survey import Survey
@@ -105,7 +104,7 @@ def _chosen(run: RunFolder, latents: Latents) -> tuple[Survey, list[int]]:
 def _labeller(
     run: RunFolder, model: Model, survey: Survey, chosen: list[int], seed: int
 ) -> Labeller:
-    seed, heldout = count(seed, "seed", MAX_SEED, 0), run.heldout(model, Cache(run.cache, 0))
+    seed, heldout = as_seed(seed), run.heldout(model, Cache(run.cache, 0))
     blocks = track(heldout, "Reading held-out text", len(heldout))
     (firings,) = Firings.of([Dictionary.load(run.path, model.device)], blocks)
     return Labeller(survey, Tests(firings, model.tokenizer, seed), chosen)

@@ -10,7 +10,7 @@ import torch
 from unmix.core.direction import Direction
 from unmix.core.edits import Ablate, Edit, Together
 from unmix.core.errors import UnmixError
-from unmix.core.options import count
+from unmix.core.options import as_seed, count
 from unmix.inputs import endings
 from unmix.inputs.endings import NOTHING
 from unmix.inputs.model import Model
@@ -19,7 +19,7 @@ from unmix.reports.steering import Generated, Sample
 from unmix.steering.material import Style
 from unmix.steering.trials import shown
 from unmix.studies.folder import Device, model_for
-from unmix.studies.options import MAX_SEED, SamplingOptions
+from unmix.studies.options import SamplingOptions
 from unmix.studies.saved import Saved, directions_of, load_edit, scaled
 
 
@@ -34,21 +34,21 @@ def generate(
     ablate: bool = False,
     positions: str = "all",
     samples: int = 1,
-    plain: bool = False,
+    chat: bool | None = None,
     seed: int = 0,
     device: Device = None,
     **options: Any,
 ) -> Generated:
     """Continue prompts with edits and without. `options` are max_new_tokens and temperature."""
     sampling, prompts = SamplingOptions(**options), as_list(prompts)
-    samples, seed = count(samples, "samples", 10**4), count(seed, "seed", MAX_SEED, 0)
+    samples, seed = count(samples, "samples", 10**4), as_seed(seed)
     given = [edit] if isinstance(edit, Saved) else list(edit)
     if not prompts or not given:
         raise UnmixError("Give a prompt, and an --edit to try on it.")
     found = scaled(Together([load_edit(one, latent, positive) for one in given]), strength)
     found = (_ablation(directions_of(found)) if ablate else found).at(positions)
     model = model_for(model, device, *given)
-    style, asked = Style.of(model, plain), [p for p in prompts for _ in range(samples)]
+    style, asked = Style.of(model, chat), [p for p in prompts for _ in range(samples)]
     jobs = [(one, style.prompt(p), i) for one in (NOTHING, found) for i, p in enumerate(asked)]
     texts = list(
         map(model.tokenizer.text, endings.continued(model, jobs, seed=seed, **vars(sampling)))

@@ -152,9 +152,7 @@ class ShapeOptions:
 
     def __post_init__(self) -> None:
         listed(self, "frames", "ask")
-        for name in ("words", "step"):  # their order and repeats matter
-            if isinstance(given := getattr(self, name), str | Path | int):
-                object.__setattr__(self, name, [given])
+        listed(self, "words", "step", repeats=True)
         if sum(one is not None for one in (self.words, self.dictionary, self.pairs)) != 1:
             raise UnmixError("Give one of --words, --dictionary and --pairs.")
         if self.words is None and (self.site or self.frames or self.ask or self.step):

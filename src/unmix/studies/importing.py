@@ -14,7 +14,7 @@ from unmix.core import formats, store
 from unmix.core.dictionary import Dictionary, Origin
 from unmix.core.display import note
 from unmix.core.errors import UnmixError
-from unmix.core.options import count, positive
+from unmix.core.options import as_seed, count, positive
 from unmix.core.site import KINDS, Site
 from unmix.evals.pairs import read_pairs
 from unmix.explanations import neuronpedia
@@ -28,7 +28,7 @@ from unmix.steering.material import built_in
 from unmix.studies.folder import Device, RunFolder
 from unmix.studies.job import Job
 from unmix.studies.material import FromText
-from unmix.studies.options import MAX_SEED, MAX_TOKENS, DataOptions
+from unmix.studies.options import MAX_TOKENS, DataOptions
 from unmix.studies.plan import Plan
 from unmix.studies.train import finish
 from unmix.training import baselines
@@ -60,7 +60,7 @@ def import_(
     Neuronpedia's exported explanations. `options` are column, context and dtype, as for `train`.
     """
     run, data = RunFolder(out), DataOptions(**options)
-    tokens, seed = count(tokens, "tokens", MAX_TOKENS, 1000), count(seed, "seed", MAX_SEED, 0)
+    tokens, seed = count(tokens, "tokens", MAX_TOKENS, 1000), as_seed(seed)
     positive(scale, "scale")
     run.check_writable()
     found = formats.read(path, scale)

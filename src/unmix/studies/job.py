@@ -23,7 +23,8 @@ from unmix.studies.plan import Plan
 from unmix.training import baselines
 from unmix.training.engine import Diverged, Trainer, fit
 from unmix.training.metrics import CurvePoint, Metrics
-from unmix.training.recipes import TopK, TopKFixed
+from unmix.training.recipes.topk import TopK
+from unmix.training.recipes.topk_fixed import TopKFixed
 
 
 @dataclass(frozen=True)

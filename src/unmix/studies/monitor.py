@@ -10,7 +10,7 @@ import numpy as np
 from unmix.core import store
 from unmix.core.display import note
 from unmix.core.errors import UnmixError
-from unmix.core.options import count
+from unmix.core.options import as_seed
 from unmix.inputs.label_files import read_all
 from unmix.inputs.labelled import Labelled, numbered
 from unmix.inputs.model import Model
@@ -23,7 +23,6 @@ from unmix.probes.split import LEAST, related
 from unmix.probes.threshold import negatives_needed, threshold
 from unmix.reports.monitoring import Check, Monitoring
 from unmix.studies.folder import Device, RunFolder
-from unmix.studies.options import MAX_SEED
 from unmix.studies.probe import Files, Sides, unseen
 from unmix.studies.probe_options import ColumnOptions, RateOptions
 from unmix.studies.report import report_probe
@@ -98,7 +97,7 @@ def monitor(
     `options` are the flags of `unmix monitor`. With no `rate`, the saved threshold is measured.
     """
     names, wanted = ColumnOptions.take(options), RateOptions(**options)
-    home, run, seed = RunFolder(folder), RunFolder(out or folder), count(seed, "seed", MAX_SEED, 0)
+    home, run, seed = RunFolder(folder), RunFolder(out or folder), as_seed(seed)
     probe = Probe.load(home.path, device)
     if probe.fitted.words or not home.sides.exists():
         raise UnmixError(f"A monitor needs the folder of a probe for whole texts, unlike {folder}.")

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unmix.core.errors import UnmixError
-from unmix.core.options import Options, count, one_of, positive
+from unmix.core.options import Options, count, listed, one_of, positive
 
 MAX_WIDTH = 2**22
 MAX_TOKENS = 10**12
-MAX_SEED = 2**31 - 1
 MAX_QUESTIONS = 10**6
 MAX_DICTIONARIES = 2000
 SKIPS = ("sanity", "baselines", "untrained", "scores")
@@ -143,12 +142,8 @@ class SweepOptions:
     skip: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name in ("recipe", "l0", "width", "tokens", "site", "output_site", "skip"):
-            given = getattr(self, name)
-            if isinstance(given, str | int | float | type):
-                object.__setattr__(self, name, [given])
-            elif given is not None and not len(given) and name != "skip":
-                raise UnmixError(f"--{name} needs at least one value.")
+        listed(self, "recipe", "l0", "width", "tokens", *["skip"] * bool(self.skip))
+        listed(self, "site", "output_site", repeats=True)
         if self.seeds is not None:
             count(self.seeds, "seeds", 100)
         positive(self.coefficient, "coefficient")
@@ -174,7 +169,7 @@ class EvalOptions(Options):
     ----------
     judge
         Who answers: local or overlap, which need no key; anthropic:MODEL, openai:MODEL or
-        hf:MODEL; or file:PATH, to answer them yourself.
+        hf:MODEL; file:PATH, to answer them yourself; or your own, as FILE.py:CLASS.
     pairs
         Your own sentence pairs: a table with columns positive, negative and concept.
     questions

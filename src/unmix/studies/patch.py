@@ -13,15 +13,14 @@ from unmix.causal.subspace import Subspace, das
 from unmix.causal.task import Interchange, Task, halves, read_interchanges
 from unmix.core import store
 from unmix.core.errors import UnmixError
-from unmix.core.options import count
+from unmix.core.options import as_seed
 from unmix.inputs.model import Model
 from unmix.reports.patching import Map, Patching
 from unmix.steering.material import Style
 from unmix.studies import saved
 from unmix.studies.causal_options import DirectionOptions, PatchOptions
-from unmix.studies.folder import Device, RunFolder
-from unmix.studies.options import MAX_SEED
-from unmix.studies.sheets import named, study, unedited
+from unmix.studies.folder import Device, RunFolder, model_for
+from unmix.studies.sheets import named, study
 
 MAPPED = 16  # pairs
 
@@ -36,11 +35,11 @@ def patch(
 ) -> Patching:
     """Run base prompts with activations from their sources: whole sites, or a subspace.
 
-    `options` are the flags of `unmix patch`. In Python, `pairs` and `test` may be lists of
+    `options` are the flags of `unmix patch`. In Python, `pairs` and `heldout` may be lists of
     (base, source, base answer, source answer), and `direction` a `Direction`.
     """
     given, wanted = DirectionOptions.take(options), PatchOptions(**options)
-    seed, notes = count(seed, "seed", MAX_SEED, 0), list[str]()
+    seed, notes = as_seed(seed), list[str]()
     if given.direction is not None and wanted.das:
         raise UnmixError("Give --direction or --das, not both.")
     direction = None if given.direction is None else saved.load_direction(*vars(given).values())
@@ -48,7 +47,7 @@ def patch(
     most = wanted.examples or (512 if direction or wanted.das else MAPPED)
     sides = None if wanted.pairs is None else _sides(wanted, most, seed, notes)
 
-    style = styled(model := unedited(model, device), wanted.chat)
+    style = Style.of(model := model_for(model, device).unedited(), wanted.chat)
     if sides is None:
         sides = [
             ioi(model, most, learning=side, counterfactual=wanted.counterfactual, seed=seed)
@@ -61,7 +60,7 @@ def patch(
     learning = Task.of(style, sides[0]) if wanted.das else None
     settings = vars(wanted) | {
         "pairs": None,
-        "test": None,
+        "heldout": None,
         "data": store.file_name("", sides),
         "direction": direction and saved.identity(direction, model),
         "site": site and str(site),
@@ -98,12 +97,6 @@ def patch(
     return study("patch", settings, out, work, model)
 
 
-def styled(model: Model, chat: bool) -> Style:
-    if chat and not model.tokenizer.wrapped.chat_template:
-        raise UnmixError(f"{model.id.short} has no chat template, so leave out --chat.")
-    return Style(model, chat)
-
-
 def sampled(pairs: Sequence[Any], most: int, seed: int, notes: list[str]) -> list[Any]:
     if len(pairs) > most:
         notes.append(f"Used a sample of {most:,} of the {len(pairs):,} pairs.")
@@ -113,16 +106,16 @@ def sampled(pairs: Sequence[Any], most: int, seed: int, notes: list[str]) -> lis
 def _sides(wanted: PatchOptions, most: int, seed: int, notes: list[str]) -> list[list[Interchange]]:
     """The pairs to learn from, and those to score."""
     pairs = read_interchanges(wanted.pairs)
-    if wanted.test is not None:
-        test = read_interchanges(wanted.test)
+    if wanted.heldout is not None:
+        test = read_interchanges(wanted.heldout)
         asked = {prompt for pair in test for prompt in pair[:2]}
         if not (new := [pair for pair in pairs if asked.isdisjoint(pair[:2])]):
             raise UnmixError(
-                "Every pair shares a prompt with --test, so none is left to learn from."
+                "Every pair shares a prompt with --heldout, so none is left to learn from."
             )
         if len(new) < len(pairs):
             notes.append(
-                f"Left out {len(pairs) - len(new):,} pair(s) that share a prompt with --test."
+                f"Left out {len(pairs) - len(new):,} pair(s) that share a prompt with --heldout."
             )
         sides = [new, test]
     else:

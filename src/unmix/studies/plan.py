@@ -6,12 +6,13 @@ from typing import Any
 
 from unmix.core.dictionary import Dictionary, Origin
 from unmix.core.errors import UnmixError
-from unmix.core.options import count, from_file
+from unmix.core.options import as_seed, count, from_file
 from unmix.studies.material import FromFile, FromText
-from unmix.studies.options import MAX_SEED, MAX_TOKENS, MAX_WIDTH, TrainOptions, check_l0
+from unmix.studies.options import MAX_TOKENS, MAX_WIDTH, TrainOptions, check_l0
 from unmix.training.penalty import PenaltyRecipe
 from unmix.training.recipe import Recipe
-from unmix.training.recipes import RECIPES, TopK
+from unmix.training.recipes import RECIPES
+from unmix.training.recipes.topk import TopK
 from unmix.training.settings import Settings
 
 BASELINES = ("neurons", "pca", "random")
@@ -57,7 +58,7 @@ class Plan:
             width=width,
             l0=l0,
             tokens=tokens,
-            seed=count(seed, "seed", MAX_SEED, 0),
+            seed=as_seed(seed),
             auxk=options.auxk,
             coefficient=options.coefficient,
             rate_factor=recipe.rate_factor if recipe else 1.0,

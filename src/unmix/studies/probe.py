@@ -14,7 +14,7 @@ from unmix.core.direction import Direction
 from unmix.core.display import note
 from unmix.core.edits import Add
 from unmix.core.errors import UnmixError
-from unmix.core.options import count
+from unmix.core.options import as_seed
 from unmix.inputs.label_files import Columns, Data, read_all
 from unmix.inputs.labelled import Labelled, numbered
 from unmix.inputs.model import Model
@@ -25,7 +25,6 @@ from unmix.probes.split import TEST, Split
 from unmix.reports.probing import Probing
 from unmix.studies import saved
 from unmix.studies.folder import Device, RunFolder, model_for
-from unmix.studies.options import MAX_SEED
 from unmix.studies.probe_job import ProbeJob
 from unmix.studies.probe_options import ColumnOptions, ProbeOptions
 from unmix.studies.report import report_probe
@@ -76,7 +75,7 @@ def probe(
     The same call again gives the saved result, and tries the probe on any new `test` files.
     """
     names, wanted = ColumnOptions.take(options), ProbeOptions(**options)
-    seed, columns = count(seed, "seed", MAX_SEED, 0), Columns(**vars(names), control=wanted.control)
+    seed, columns = as_seed(seed), Columns(**vars(names), control=wanted.control)
     _check_sparse(wanted, dictionary is not None)
     if direction:
         if wanted.kind or wanted.site or wanted.untrained or dictionary is not None:
@@ -95,9 +94,7 @@ def probe(
         others = [one.as_chats() for one in others]
     fresh = [unseen(one, sides.seen, split.classes, bool(split.data.words)) for one in others]
 
-    model = model_for(model, device, dictionary)
-    if model.edited:
-        raise UnmixError("A probe records its model unedited. Leave the `model.edit` block first.")
+    model = model_for(model, device, dictionary).unedited()
     if dictionary is not None:
         dictionary = _dictionary(dictionary, model)
     job = ProbeJob(model, split, wanted, dictionary, seed, direction)

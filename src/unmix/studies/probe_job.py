@@ -21,7 +21,7 @@ from unmix.inputs.pooling import Encoded, Spool, View, widths
 from unmix.inputs.tokenizer import is_chat
 from unmix.probes.classifier import Classifier, log_odds
 from unmix.probes.control import control_task
-from unmix.probes.kinds import KINDS, Along, Settings
+from unmix.probes.kinds import KINDS, Along, FitSettings
 from unmix.probes.ngrams import NGrams
 from unmix.probes.probe import Fitted, Probe
 from unmix.probes.search import Fit, Search
@@ -149,7 +149,7 @@ class ProbeJob:
         return by_site, by_strength
 
     def _search(self, kind: str, x: Sequence[Tensor], free: bool = False) -> Search:
-        settings = Settings(len(self.split.classes), self.options.hidden, self.seed)
+        settings = FitSettings(len(self.split.classes), self.options.hidden, self.seed)
         if self.direction and not free:
             return Search(Along(x[0], settings, self.direction.read), x)
         return Search(KINDS[kind](x[0], settings), x)

@@ -1,24 +1,38 @@
 """Edits and directions, from wherever a command has saved them."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from unmix.core import direction as directions
 from unmix.core import store
+from unmix.core.dictionary import Dictionary
 from unmix.core.direction import Direction
 from unmix.core.edits import Ablate, Add, At, Clamp, Edit, Erase, Together
 from unmix.core.errors import UnmixError
+from unmix.core.options import from_file
 from unmix.inputs.model import Model
 from unmix.probes.probe import Probe
 from unmix.studies.folder import RunFolder
 from unmix.studies.steer_options import finite
-from unmix.studies.steer_plan import clamp
+from unmix.surveys.survey import Survey
 
 Saved = str | Path | Edit | Direction
+
+
+def clamp(folder: str | Path, latent: int) -> tuple[Clamp, list[str]]:
+    """The latent at its maximum in the run's survey, and the tokens that it fires on."""
+    found, survey = Clamp(Dictionary.load(folder, "cpu"), latent), Survey.load(folder)
+    if not (maximum := float(survey.maximum[latent])):
+        raise UnmixError(f"Latent {latent} never fired in the survey, so it has no maximum.")
+    return replace(found, maximum=maximum), survey.fires_on(latent)
 
 
 def load_edit(given: Saved, latent: int | None, positive: str | None) -> Edit:
     """A saved edit; a direction or a probe's, to add; or a run's latent, to clamp at its
     maximum."""
+    if isinstance(given, str) and ".py:" in given:
+        if not isinstance(given := from_file(name := given, "edit"), Edit | Direction):
+            raise UnmixError(f"{name} must be an edit or a direction, such as unmix.Apply(...).")
     if isinstance(given, str | Path):
         if (folder := RunFolder(given)).probing.exists():
             given = Probe.load(given).direction(positive)

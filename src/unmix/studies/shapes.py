@@ -13,7 +13,7 @@ from unmix.core import store
 from unmix.core.dictionary import Dictionary
 from unmix.core.display import track
 from unmix.core.errors import UnmixError
-from unmix.core.options import count
+from unmix.core.options import as_seed
 from unmix.evals.pairs import read_pairs
 from unmix.geometry import circles, concepts
 from unmix.geometry.search import search
@@ -24,10 +24,9 @@ from unmix.inputs.labelled import as_document
 from unmix.inputs.model import Model
 from unmix.reports.shapes import ConceptShapes, FoundShapes, WordShapes
 from unmix.reports.sheet import Sheet
-from unmix.studies.folder import Device, RunFolder
+from unmix.studies.folder import Device, RunFolder, model_for
 from unmix.studies.geometry_options import ShapeOptions
-from unmix.studies.options import MAX_SEED
-from unmix.studies.sheets import named, study, unedited
+from unmix.studies.sheets import named, study
 from unmix.surveys.firings import Firings
 
 MAX_WORDS, MAX_FRAMES = 200, 500
@@ -43,16 +42,14 @@ def shapes(
 ) -> Sheet:
     """Look for a circle in a list of `words`, for shapes in a `dictionary`, or for the directions
     of word `pairs`. `options` are the flags of `unmix shapes`."""
-    wanted, seed = ShapeOptions(**options), count(seed, "seed", MAX_SEED, 0)
+    wanted, seed = ShapeOptions(**options), as_seed(seed)
     if wanted.words is not None:
         return _of_words(model, device, wanted, out, seed)
     if wanted.dictionary is not None:
         run = RunFolder(wanted.dictionary)
-        return _of_dictionary(
-            unedited(run.load_model(model, device), device), run, wanted.top, out, seed
-        )
+        return _of_dictionary(run.load_model(model, device).unedited(), run, wanted.top, out, seed)
     pairs = read_pairs(concepts.BUILT_IN if str(wanted.pairs) == "built-in" else wanted.pairs)
-    space = concepts.Unembedding(model := unedited(model, device), pairs)
+    space = concepts.Unembedding(model := model_for(model, device).unedited(), pairs)
 
     def work(run: RunFolder) -> ConceptShapes:
         found, cosines, directions = space.measure(seed)
@@ -111,7 +108,7 @@ def _of_words(
     steps = list(wanted.step or [1])
     if len(steps) not in (1, len(asked)) or (wanted.step and not wanted.ask):
         raise UnmixError("--step takes one number, or one for each of --ask.")
-    model = unedited(given, device)
+    model = model_for(given, device).unedited()
     layers = model.sites.layers() if wanted.site is None else []
     site = model.site(wanted.site or layers[(len(layers) - 1) * 7 // 12])
     if wanted.site is None and site.name == "resid_post":

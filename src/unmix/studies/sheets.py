@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from unmix.core import store
-from unmix.core.errors import UnmixError
 from unmix.inputs.model import Model
 from unmix.reports.sheet import Sheet
-from unmix.studies.folder import Device, RunFolder, model_for
+from unmix.studies.folder import RunFolder
 from unmix.studies.report import load_sheet, report_sheet
 
 S = TypeVar("S", bound=Sheet)
@@ -32,12 +31,6 @@ def study(
             found = work(run)
             store.save_json(run.result, {"kind": type(found).__name__, **store.plain(found)})
         return replace(load_sheet(run), report=report_sheet(run, run.report))  # type: ignore[return-value]
-
-
-def unedited(given: str | Path | Model, device: Device, dictionary: object = None) -> Model:
-    if (model := model_for(given, device, dictionary)).edited:
-        raise UnmixError("A study records its model unedited. Leave the `model.edit` block first.")
-    return model
 
 
 def named(given: Any, otherwise: str) -> str:

@@ -7,28 +7,27 @@ from typing import Any
 
 from unmix.chat.options import ChatOptions
 from unmix.core import store
-from unmix.core.direction import Direction
 from unmix.core.edits import Add, Clamp
 from unmix.core.errors import UnmixError
-from unmix.core.options import count
-from unmix.inputs.kernels import quick_kernels
+from unmix.core.options import as_seed
+from unmix.inputs.kernels import quick_products, replaced
 from unmix.inputs.label_files import Columns
 from unmix.inputs.model import Model
 from unmix.reports.steering import Steering
 from unmix.steering.material import Style
 from unmix.steering.trials import Sampling
 from unmix.studies.folder import Device, RunFolder, model_for
-from unmix.studies.options import MAX_SEED, SamplingOptions
+from unmix.studies.options import SamplingOptions
 from unmix.studies.report import report_steering
 from unmix.studies.steer_job import SteerJob
 from unmix.studies.steer_options import EffectOptions, SourceOptions, SteerOptions
-from unmix.studies.steer_plan import Plan, choose_effect
+from unmix.studies.steer_plan import SteerPlan, choose_effect
 
 
 def steer(
     model: str | Path | Model,
     *,
-    direction: Direction | None = None,
+    chat: bool | None = None,
     column: str | None = None,
     label: str | None = None,
     out: str | Path | None = None,
@@ -39,29 +38,30 @@ def steer(
     """Find a direction, or take yours; tune it on validation prompts; and test it on others.
 
     `options` are the flags of `unmix steer`. In Python, `data` may also be a `Labelled` or a list
-    of tuples, `prompts`, `test` and `neutral` may be lists, and `function` may be a function.
+    of tuples, `direction` a `Direction`, `prompts`, `heldout` and `neutral` lists, and `function`
+    a function.
     """
     source, measuring = SourceOptions.take(options), EffectOptions.take(options)
-    chat, sampling = ChatOptions.take(options), SamplingOptions.take(options)
-    wanted, seed = SteerOptions(**options), count(seed, "seed", MAX_SEED, 0)
+    asking, sampling = ChatOptions.take(options), SamplingOptions.take(options)
+    wanted, seed = SteerOptions(**options), as_seed(seed)
     if out:
         RunFolder(out).check_writable()
-    plan = Plan.of(source, direction, wanted, Columns(column, label), seed)
+    plan = SteerPlan.of(source, wanted, Columns(column, label), seed)
     ways = measuring.classifier, measuring.words, measuring.judge, measuring.function
     if not (any(ways) or plan.answered):
         raise UnmixError(
             "Say how to measure the effect: --classifier, --words, --judge or --function, or give "
             "questions with two answers as --prompts."
         )
-    model = model_for(model, device, source.dictionary)
+    model = model_for(model, device, source.direction)
     if model.edited or not model.causal:
         raise UnmixError("Steering needs a model that writes text, outside any `model.edit` block.")
     if plan.given:
         with model.edit(edit := plan.given if isinstance(plan.given, Clamp) else Add(plan.given)):
             model.width(edit.where)  # refuses another model's, site's or width's
-    style = Style.of(model, wanted.plain)
+    style = Style.of(model, chat)
     if source.pair and style.chat:
-        raise UnmixError("--pair would edit the chat template's first tokens. Add --plain.")
+        raise UnmixError("--pair would edit the chat template's first tokens. Add --no-chat.")
     leads = plan.leads(style, measuring.concept)
 
     given = (
@@ -71,7 +71,8 @@ def steer(
     )
     texts = plan.examples, source.pair, given and given.write.tolist(), plan.prompts, plan.neutral
     settings = vars(wanted) | vars(measuring) | vars(sampling)
-    settings = {k: v for k, v in settings.items() if k not in ("prompts", "test", "neutral")} | {
+    settings = {k: v for k, v in settings.items() if k not in ("prompts", "heldout", "neutral")} | {
+        "chat": style.chat,
         "model": model.identity,
         "data": store.file_name("", (texts, source.pooling, source.heads, source.context)),
         "site": [str(site) for site in ([given.site] if given else plan.sites(model))],
@@ -79,7 +80,7 @@ def steer(
         "seed": seed,
     }
     run = RunFolder(out or Path("runs", store.file_name("steer", settings)))
-    effect = choose_effect(measuring, chat, style, run.replies)
+    effect = choose_effect(measuring, asking, style, run.replies)
     job = SteerJob(plan, style, effect, leads, Sampling(**vars(sampling), seed=seed))
     with run.writing():
         if measuring.function and run.steering.exists():
@@ -89,7 +90,7 @@ def steer(
             )
         run.claim_study("steer", settings, has_work=run.steering.exists())
         if not run.steering.exists():
-            with quick_kernels(model.module):
+            with replaced(quick_products(model.module)):
                 chosen, found = job.run()
             chosen.save(run.path)
             store.save_json(run.steering, found)

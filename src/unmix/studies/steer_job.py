@@ -16,7 +16,7 @@ from unmix.steering.effects import Effect
 from unmix.steering.levers import Lever
 from unmix.steering.material import Style
 from unmix.steering.trials import ANSWERS, Sampling, Trial, Trials, null_ceiling, shown
-from unmix.studies.steer_plan import Plan
+from unmix.studies.steer_plan import SteerPlan
 
 # In multiples of the strength that spends the budget: at every site, and also at the best one.
 COARSE, FINE = (0.5, 1), (0.25, 0.75, 1.5, 2)
@@ -29,7 +29,7 @@ class NoSetting(UnmixError):
 
 
 @dataclass(eq=False)
-class Point:
+class Candidate:
     lever: Lever
     strength: float
     cost: float
@@ -40,7 +40,12 @@ class Point:
 
 class SteerJob:
     def __init__(
-        self, plan: Plan, style: Style, effect: Effect | None, leads: list[str], sampling: Sampling
+        self,
+        plan: SteerPlan,
+        style: Style,
+        effect: Effect | None,
+        leads: list[str],
+        sampling: Sampling,
     ) -> None:
         self.plan, self.style, self.leads, self.options = plan, style, leads, plan.options
         (validation, test), samples = plan.sides(style), plan.options.samples
@@ -92,8 +97,8 @@ class SteerJob:
         )
         return edit, replace(result, conclusion=result.concluded())
 
-    def _sweep(self, levers: list[Lever], unedited: Trial) -> list[Point]:
-        budget, given, points = self.options.budget, self.options.strength, list[Point]()
+    def _sweep(self, levers: list[Lever], unedited: Trial) -> list[Candidate]:
+        budget, given, points = self.options.budget, self.options.strength, list[Candidate]()
         edits = {lever.name: lever.edit.at(self.plan.positions) for lever in levers}
         texts = [text for i, text in enumerate(self.plan.neutral) if i % 5 < 2]
         neutral, full, guess = (
@@ -102,9 +107,11 @@ class SteerJob:
             1.0,
         )
 
-        def point(lever: Lever, strength: float, cost: float | None = None) -> Point:
+        def point(lever: Lever, strength: float, cost: float | None = None) -> Candidate:
             edit = edits[lever.name].scaled(strength)
-            return Point(lever, strength, neutral.cost(edit) if cost is None else cost, Trial(edit))
+            return Candidate(
+                lever, strength, neutral.cost(edit) if cost is None else cost, Trial(edit)
+            )
 
         for lever in track(levers, "Finding strengths", len(levers)):
             if given:
@@ -127,7 +134,7 @@ class SteerJob:
                 self.validation.measure([p.trial for p in more])
         return sorted(points, key=lambda p: (list(edits).index(p.lever.name), p.strength))
 
-    def _choose(self, points: list[Point], unedited: Fluency) -> Point:
+    def _choose(self, points: list[Candidate], unedited: Fluency) -> Candidate:
         limits = self.options.max_perplexity, self.options.max_repetition
         for point in points:
             point.verdict = "" if point.cost <= self.options.budget else "over budget"
@@ -152,7 +159,7 @@ class SteerJob:
         return max(prompted, key=self._value).lead
 
     def _test(
-        self, chosen: Point, trials: dict[str, Trial]
+        self, chosen: Candidate, trials: dict[str, Trial]
     ) -> tuple[dict[str, Condition], list[tuple[float, float]], float]:
         """Every condition; each null direction's cost and effect; and their ceiling."""
         texts = [text for i, text in enumerate(self.plan.neutral) if i % 5 >= 2]
@@ -170,7 +177,7 @@ class SteerJob:
         ceiling = null_ceiling([np.asarray(t.effects) for t, _ in nulls], bool(self.test.effect))
         return {name: found[name] for name in CONDITIONS}, each, ceiling
 
-    def _nulls(self, chosen: Point, neutral: Neutral, cost: float) -> list[tuple[Trial, float]]:
+    def _nulls(self, chosen: Candidate, neutral: Neutral, cost: float) -> list[tuple[Trial, float]]:
         """Each at the cost of steering; at its size, if that cost is too near zero to match."""
         chance, count, found = np.random.default_rng([self.seed, 1]), self.options.null, []
         strengths, each = [abs(chosen.strength)], max(8, -(-self.test.samples // count))
@@ -228,7 +235,7 @@ class SteerJob:
             if usual and (own := found[name].fluency) and (fault := own.fault(usual, *limits))
         ]
 
-    def _setting(self, point: Point) -> Setting:
+    def _setting(self, point: Candidate) -> Setting:
         ratio = self.validation.ratio(point.trial)
         effect = _estimate(ratio) if ratio else None
         return Setting(
@@ -244,7 +251,7 @@ class SteerJob:
         ratio = self.validation.ratio(trial)
         return ratio.value if ratio else -np.inf
 
-    def _merit(self, point: Point) -> Any:
+    def _merit(self, point: Candidate) -> Any:
         return point.cost <= self.options.budget, self._value(point.trial), -point.cost
 
     def _scored(self, trials: Trials, trial: Trial) -> Ratio:

@@ -32,10 +32,9 @@ class SourceOptions(Options):
         Steer this many attention heads (ITI), not the residual stream. Several numbers are tried.
     pair
         Two prompts, towards and away, in place of data (ActAdd).
-    probe
-        A probe's folder, in place of data.
-    dictionary
-        A run folder, in place of data: clamp its --latent.
+    direction
+        In place of data: a folder of probe, patch --das or audit; a direction's file; or a run's
+        folder, with --latent.
     latent
         The latent to clamp. Its strength is in multiples of its maximum.
     """
@@ -47,8 +46,7 @@ class SourceOptions(Options):
     context: int | None = None
     heads: Sequence[int] | None = None
     pair: tuple[str, str] | None = None
-    probe: Path | None = None
-    dictionary: Path | None = None
+    direction: Path | None = None
     latent: int | None = None
 
     def __post_init__(self) -> None:
@@ -61,8 +59,8 @@ class SourceOptions(Options):
             count(heads, "heads", 10**5)
         if self.heads and self.data is None:
             raise UnmixError("--heads needs --data to choose them with.")
-        if (self.dictionary is None) != (self.latent is None):
-            raise UnmixError("--dictionary and --latent go together.")
+        if self.latent is not None and not isinstance(self.direction, str | Path):
+            raise UnmixError("--latent needs its run's folder as --direction.")
         if self.pair is not None and (isinstance(self.pair, str) or len(self.pair) != 2):
             raise UnmixError("--pair takes two prompts: one towards the concept, one away.")
 
@@ -126,19 +124,17 @@ class SteerOptions(Options):
     prompts
         Prompts or questions to try it on. Default: questions held out of --data, or a built-in
         list.
-    test
+    heldout
         Prompts or questions to report on. Default: two thirds of --prompts.
     neutral
         Texts to measure the cost on, ten or more. Default: a built-in list.
-    prompt
+    baseline_prompt
         Instructions for the prompt baseline, of which validation picks one. Default: one from
         --concept, and one that shows examples.
     samples
         Samples, or most questions, for each condition of the test. Validation gets a quarter.
     null
         Number of null directions.
-    plain
-        Do not use the model's chat template.
     """
 
     site: Sequence[str] | None = None
@@ -148,15 +144,14 @@ class SteerOptions(Options):
     max_perplexity: float = 2.0
     max_repetition: float = 0.1
     prompts: Path | None = None
-    test: Path | None = None
+    heldout: Path | None = None
     neutral: Path | None = None
-    prompt: Sequence[str] | None = None
+    baseline_prompt: Sequence[str] | None = None
     samples: int = 192
     null: int = 20
-    plain: bool = False
 
     def __post_init__(self) -> None:
-        listed(self, "site", "strength", "prompt")
+        listed(self, "site", "strength", "baseline_prompt")
         one_of(self.positions, "positions", ("all", "reply", "prompt"))
         for name in ("budget", "max_perplexity", "max_repetition"):
             positive(getattr(self, name), name.replace("_", "-"))

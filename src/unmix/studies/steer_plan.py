@@ -1,7 +1,5 @@
 """From the options of `unmix steer` to what it tries, checked before the model does any work."""
 
-import runpy
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,15 +8,14 @@ import numpy as np
 
 from unmix.chat.chat import Chat
 from unmix.chat.options import ChatOptions
-from unmix.core.dictionary import Dictionary
 from unmix.core.direction import Direction
 from unmix.core.edits import Clamp
 from unmix.core.errors import UnmixError
+from unmix.core.options import from_file
 from unmix.core.site import Site
-from unmix.inputs.label_files import Columns, existing
+from unmix.inputs.label_files import Columns
 from unmix.inputs.labelled import plain
 from unmix.inputs.model import Model
-from unmix.probes.probe import Probe
 from unmix.steering import effects, levers
 from unmix.steering.effects import Effect
 from unmix.steering.levers import Contrast, Lever
@@ -31,23 +28,15 @@ from unmix.steering.material import (
     read_examples,
     read_prompts,
 )
+from unmix.studies import saved
 from unmix.studies.steer_options import EffectOptions, SourceOptions, SteerOptions
-from unmix.surveys.survey import Survey
 
 LEAST = 4  # prompts for validation, and for the test
 MAX_NEUTRAL = 200
 
 
-def clamp(folder: str | Path, latent: int) -> tuple[Clamp, list[str]]:
-    """The latent at its maximum in the run's survey, and the tokens that it fires on."""
-    found, survey = Clamp(Dictionary.load(folder, "cpu"), latent), Survey.load(folder)
-    if not (maximum := float(survey.maximum[latent])):
-        raise UnmixError(f"Latent {latent} never fired in the survey, so it has no maximum.")
-    return replace(found, maximum=maximum), survey.fires_on(latent)
-
-
 @dataclass
-class Plan:
+class SteerPlan:
     """Everything that can be read without the model. `prompts` are for validation and the test."""
 
     source: SourceOptions
@@ -65,18 +54,17 @@ class Plan:
     def of(
         cls,
         source: SourceOptions,
-        direction: Direction | None,
         options: SteerOptions,
         columns: Columns,
         seed: int,
-    ) -> "Plan":
-        ways = source.data, source.pair, source.probe, source.dictionary, direction
+    ) -> "SteerPlan":
+        ways = source.data, source.pair, source.direction
         if sum(way is not None for way in ways) != 1:
-            raise UnmixError("Give one of --data, --pair, --probe and --dictionary with --latent.")
+            raise UnmixError("Give one of --data, --pair and --direction.")
         neutral = read_prompts(options.neutral or built_in("neutral"), columns.column)
         if not 10 <= len(neutral) <= MAX_NEUTRAL or not all(isinstance(t, str) for t in neutral):
             raise UnmixError(f"--neutral needs 10 to {MAX_NEUTRAL} different plain texts.")
-        plan = cls(source, options, "a direction", None, direction, None, neutral, [], [], seed)
+        plan = cls(source, options, "a direction", None, None, None, neutral, [], [], seed)
         if source.data is not None:
             plan.examples = read_examples(source.data, columns, source.positive)
             first = source.data if isinstance(source.data, str | Path) else None
@@ -84,14 +72,15 @@ class Plan:
             plan.name = Path(first).name if isinstance(first, str | Path) else "examples"
         elif source.pair:
             plan.name, plan.shown = " against ".join(map(repr, source.pair)), [source.pair[0]]
-        elif source.probe:
-            probe = source.probe if isinstance(source.probe, Probe) else Probe.load(source.probe)
-            plan.given = probe.direction(source.positive)
-            plan.name = plan.given.origin
-        elif source.dictionary and source.latent is not None:
-            plan.given, tokens = clamp(source.dictionary, source.latent)
+        elif source.direction and source.latent is not None:
+            plan.given, tokens = saved.clamp(source.direction, source.latent)
             plan.name = f"latent {source.latent}"
             plan.shown = [", ".join(dict.fromkeys(token.strip() for token in tokens[:5]))]
+        elif source.direction:
+            plan.given = saved.load_direction(source.direction, None, source.positive)
+            plan.name = plan.given.origin
+            if len(plan.given.write) > 1:
+                raise UnmixError(f"Steering takes one direction, and {plan.name} is a subspace.")
         if options.site and (plan.given or source.heads):
             raise UnmixError("This direction has its own site, so leave out --site.")
         if source.pair and options.positions == "reply":
@@ -104,7 +93,7 @@ class Plan:
         options, examples, chance = self.options, self.examples, np.random.default_rng(self.seed)
         pool, test = (
             None if given is None else self._shuffled(read_prompts(given, column), chance)
-            for given in (options.prompts, options.test)
+            for given in (options.prompts, options.heldout)
         )
         if isinstance(examples, list) and isinstance(examples[0], Question) and pool is None:
             distinct = self._shuffled(list({q[0]: q for q in examples}.values()), chance)
@@ -114,7 +103,7 @@ class Plan:
             if pool is None:
                 pool, test = test or [], None
                 self.notes.append(
-                    "With no --prompts, some of --test served for validation instead."
+                    "With no --prompts, some of --heldout served for validation instead."
                 )
             if test is None:
                 size = min(len(pool) // 3, options.samples // 4)
@@ -175,8 +164,10 @@ class Plan:
         if self.shown:
             ask = "Reply in the spirit of these examples." if style.chat else ""
             leads.append("\n\n".join([ask, *self.shown]).strip())
-        if not (found := list(self.options.prompt or leads)):
-            raise UnmixError("To compare steering with a prompt, give --concept or --prompt.")
+        if not (found := list(self.options.baseline_prompt or leads)):
+            raise UnmixError(
+                "To compare steering with a prompt, give --concept or --baseline-prompt."
+            )
         return found
 
     def sites(self, model: Model) -> list[Site]:
@@ -218,21 +209,13 @@ def choose_effect(
     if options.judge and options.concept:
         (judge := Chat(options.judge, chat, replies, style.model.device)).check()
         return effects.judge(judge, options.concept)
-    if options.function:
-        function = _function(options.function)
+    if given := options.function:
+        if not callable(
+            function := from_file(given, "function") if isinstance(given, str) else given
+        ):
+            raise UnmixError("--function must name a function of prompts and texts.")
         return Effect(getattr(function, "__name__", "Your function"), function)
     return effects.words(options.words) if options.words else None
-
-
-def _function(given: Any) -> Callable[[list[str], list[str]], Any]:
-    if isinstance(given, str):
-        file, _, name = given.rpartition(":")
-        if not file.endswith(".py"):
-            raise UnmixError(f"--function takes FILE.py:NAME, not '{given}'.")
-        given = runpy.run_path(str(existing(file))).get(name)
-    if not callable(given):
-        raise UnmixError("--function must name a function of prompts and texts.")
-    return given
 
 
 def _key(one: Any) -> str:

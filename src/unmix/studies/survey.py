@@ -9,7 +9,7 @@ from typing import Any
 from unmix.core import ranks, store
 from unmix.core.display import note, track
 from unmix.core.errors import UnmixError
-from unmix.core.options import count
+from unmix.core.options import as_seed, count
 from unmix.inputs.activations import Cache, Captured
 from unmix.inputs.corpus import Corpus, tokenise
 from unmix.inputs.model import Model
@@ -19,7 +19,7 @@ from unmix.reports.results import Surveyed, Training
 from unmix.studies import forecast
 from unmix.studies.folder import Device, RunFolder
 from unmix.studies.groups import Group, alike
-from unmix.studies.options import MAX_SEED, MAX_TOKENS
+from unmix.studies.options import MAX_TOKENS
 from unmix.surveys.finishing import finish
 from unmix.surveys.gathering import gather
 from unmix.surveys.survey import Survey
@@ -46,7 +46,7 @@ def survey(
     run = RunFolder(folder)
     run.require_model()
     limit = None if tokens is None else count(tokens, "tokens", MAX_TOKENS, 1000)
-    seed = None if seed is None else count(seed, "seed", MAX_SEED, 0)
+    seed = None if seed is None else as_seed(seed)
     source = None if text is None else Source(text, column)
     if source:
         source.check()

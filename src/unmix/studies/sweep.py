@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from unmix.core.errors import UnmixError
-from unmix.core.options import count
+from unmix.core.options import SEEDS, count
 from unmix.core.site import Site
 from unmix.evals.points import Point, Role
 from unmix.studies.job import snapshot_name
@@ -73,7 +73,7 @@ class Sweep:
             self._add("baseline", recipe=recipe, l0=k, site=str(where), tokens=base["tokens"])
 
     def _add(self, role: Role, replicate: int = 0, /, **options: Any) -> None:
-        plan = Plan.of(TrainOptions(**options), self.source, self.seed + replicate)
+        plan = Plan.of(TrainOptions(**options), self.source, (self.seed + replicate) % SEEDS)
         final, batch = point(plan, role, self.source), plan.settings.batch
         if self.plans.setdefault(final.name, plan).recipe is not plan.recipe:
             raise UnmixError(f"Two recipes are named {plan.name}. Rename one of the classes.")

@@ -10,7 +10,7 @@ from scipy.optimize import brentq
 
 from unmix.core.errors import UnmixError
 from unmix.core.hardware import pick_device
-from unmix.core.options import count, one_of
+from unmix.core.options import as_seed, one_of
 from unmix.geometry import superposition
 from unmix.geometry.indices import mixture
 from unmix.geometry.superposition import Toys, World, dimensionality, exact_loss
@@ -18,7 +18,6 @@ from unmix.reports.sheet import Sheet
 from unmix.reports.toys import Phases, Plateaus, Sparsity, Toy, Worked
 from unmix.studies.folder import Device
 from unmix.studies.geometry_options import ToyOptions
-from unmix.studies.options import MAX_SEED
 from unmix.studies.sheets import study
 from unmix.studies.toy_recovery import recovery
 from unmix.training.recipes import RECIPES
@@ -56,7 +55,7 @@ def toy(
     one_of(experiment, "experiment", list(DEFAULTS))
     given, seed, place = (
         ToyOptions(**options),
-        count(seed, "seed", MAX_SEED, 0),
+        as_seed(seed),
         pick_device(device),
     )
     settings = given.over(DEFAULTS[experiment], experiment)

@@ -21,7 +21,8 @@ from unmix.studies.plan import find_recipe
 from unmix.studies.report import load_sheet
 from unmix.training import baselines
 from unmix.training.engine import Diverged
-from unmix.training.recipes import RECIPES, TopK
+from unmix.training.recipes import RECIPES
+from unmix.training.recipes.topk import TopK
 
 POOL, MEASURED = 2**19, 2**15  # samples that recovery trains on, again and again; and scores on
 TOO_DENSE = 4  # times the recipes' L0, to show reconstruction without recovery

@@ -96,9 +96,5 @@ def _concepts(given: str | Path) -> list[str]:
         with files.open_text(path) as text:
             return text.read().splitlines()
 
-    def choose(names: list[str]) -> list[str]:
-        if "concept" not in names:
-            raise UnmixError(f"{path} needs a column named concept.")
-        return ["concept"]
-
+    choose = files.columns(path, ["concept"])
     return [str(row["concept"] or "") for row in files.read_rows(path, choose)]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from unmix.core import nearest
 from unmix.core.dictionary import Dictionary
+from unmix.core.site import Site
 from unmix.inputs.model import Model
 from unmix.inputs.tokenizer import Tokenizer
 from unmix.surveys.firings import BEFORE
@@ -24,7 +25,7 @@ def finish(tally: Tally, model: Model, dictionary: Dictionary | None, text: str)
     if dictionary:
         cosines, neighbours = dictionary.neighbours(NEIGHBOURS)
         site = dictionary.origin.output_site or dictionary.site
-        if factors := model.unembedded(dictionary.decoder, site):
+        if factors := unembedded(model, dictionary.decoder, site):
             vectors, unembedding = factors
             known = unembedding[: len(model.tokenizer.wrapped)]  # the rest is padding
             promoted = nearest.ranked(vectors, known, PROMOTED)[1]
@@ -51,6 +52,28 @@ def finish(tally: Tally, model: Model, dictionary: Dictionary | None, text: str)
         cosines=cosines,
         promoted=promoted[..., 0],
     )
+
+
+@torch.no_grad()
+def unembedded(model: Model, vectors: Tensor, site: Site) -> tuple[Tensor, Tensor] | None:
+    """Two factors whose product, a @ b.T, is the direct effect of `vectors` on the logits.
+
+    Later blocks are ignored, and so is the scale. None if the route is not known.
+    """
+    family = model.sites.family
+    if not (family and family.final_norm and model.causal):
+        return None
+    if site.layer is None or site.name == "mlp_in":
+        return None
+    route = [model.module.base_model.get_submodule(family.final_norm)]
+    if site.name in ("heads", "mlp_hidden"):
+        outlet = Site("attn_out" if site.name == "heads" else "mlp_out", site.layer)
+        projection, after = (model.sites.find(s)[1].module for s in (site, outlet))
+        route = [projection, *([] if projection in after.modules() else [after]), *route]
+    vectors = vectors.to(model.device, model.module.dtype)
+    for step in route:
+        vectors = step(vectors) - step(torch.zeros_like(vectors[:1]))  # leaves out the bias
+    return vectors.float(), model.module.get_output_embeddings().weight.float()
 
 
 def _spell(ids: Tensor, tokenizer: Tokenizer, pieces: dict[str, int]) -> Tensor:

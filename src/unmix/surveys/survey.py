@@ -109,9 +109,7 @@ class Survey:
     @classmethod
     def load(cls, path: str | Path) -> "Survey":
         """Read a run folder's survey, or a file written by `save`."""
-        path = Path(path).expanduser()
-        file = path if path.suffix == ".safetensors" else path / FILE
-        if not file.exists():
+        if not (file := store.tensor_file(path, FILE)).exists():
             raise UnmixError(f"There is no survey at {path}. `unmix survey` makes one.")
         tensors, header = store.load_tensors(file, _Header)
         return cls(header.tokens, header.text, header.pieces, **tensors)

@@ -14,6 +14,7 @@ class BatchTopK(TopKFixed):
     The paper's threshold is a running mean over batches. This one is fitted to the final weights.
     """
 
+    name = "batchtopk"
     rate_factor = 1.4
     smallest: Tensor  # kept in the last batch: a guide to where to look in the next
 

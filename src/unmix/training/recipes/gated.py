@@ -18,6 +18,7 @@ class Gated(PenaltyRecipe):
     L = ‖y − y′‖² + λ Σ ReLU(π_i) ‖d_i‖ + ‖y − ReLU(π) W_dec − b_dec‖². `encoder_bias` is b_gate.
     """
 
+    name = "gated"
     rate_factor = 1.4
     typical_coefficient = 3.0
 

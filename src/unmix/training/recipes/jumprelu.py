@@ -14,6 +14,7 @@ class JumpReLU(PenaltyRecipe):
     gradient reaches θ and, through z, the encoder.
     """
 
+    name = "jumprelu"
     unit_decoder = True
     rate_factor = 0.5
     typical_coefficient = 1.0
@@ -50,5 +51,6 @@ class JumpReLU(PenaltyRecipe):
 class JumpReLUPaper(JumpReLU):
     """The paper's form: the ramp's gradient reaches θ alone."""
 
+    name = "jumprelu-paper"
     bandwidth = 2.0
     reaches_encoder = False

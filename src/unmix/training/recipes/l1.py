@@ -12,6 +12,7 @@ from unmix.training.recipe import Outcome, squared_error
 class L1(PenaltyRecipe):
     """f = ReLU(z);  L = ‖y − y′‖² + λ Σ f_i ‖d_i‖, with decoder norms free."""
 
+    name = "l1"
     rate_factor = 1.4
     typical_coefficient = 3.0
 

@@ -12,6 +12,7 @@ from unmix.training.recipes.batchtopk import BatchTopK
 class Matryoshka(BatchTopK):
     """L = the mean over nested widths m of ‖y − f[:m] W_dec[:m] − b_dec‖² / variance."""
 
+    name = "matryoshka"
     rate_factor = 1.0
     nested = (1 / 32, 3 / 32, 7 / 32, 15 / 32)  # shares of the width, besides the whole
 

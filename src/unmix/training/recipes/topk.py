@@ -19,6 +19,8 @@ class TopK(Recipe):
     mean and b_enc absorbs any difference: the same functions, for one sparse product less.
     """
 
+    name = "topk"
+
     def forward(self, x: Tensor, y: Tensor) -> Outcome:
         f = self.encode(x)
         loss, again = self.reconstruct(f, y)

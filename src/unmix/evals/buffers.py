@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class Columns:
+class Buffers:
     """Each column grows in one buffer.
 
     A list of small tensors would be scattered between the large ones that made them, and that
