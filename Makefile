@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS := -n auto --maxprocesses 4 --dist loadgroup --durations 10
 
-.PHONY: demo test test-slow test-findings test-oldest bench bench-pages bench-demo
+.PHONY: demo test test-slow test-findings test-oldest bench bench-peers bench-limits bench-pages bench-demo
 
 demo: .venv/.demo
 	$(BIN)/unmix demo
@@ -25,7 +25,13 @@ test-findings: .venv/.dev
 test-oldest: .venv-oldest/.installed
 	.venv-oldest/bin/pytest
 
-bench: .venv-peers/.steering
+bench: .venv/.dev
+	$(BIN)/python benchmarks/commands.py
+
+bench-limits: .venv/.demo
+	$(BIN)/python benchmarks/limits.py
+
+bench-peers: .venv-peers/.steering
 	missed=0; for script in step runs steering patching phases; do \
 	  .venv-peers/bin/python benchmarks/$$script.py || missed=1; \
 	done; exit $$missed

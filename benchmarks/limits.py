@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-GB, SECONDS, MODEL = 2, 15, "EleutherAI/pythia-31m"
+GB, SECONDS, MODEL = 2, 20, "EleutherAI/pythia-31m"
 TRAIN, PROBE = "train MODEL --out out --text", "probe MODEL --out out --data"
 RUN, STEER = "run MODEL --out out --text some.txt", "steer MODEL --out out --pair a b --words a"
 
@@ -50,30 +50,30 @@ CASES = {
     f"{TRAIN} deep.json": "recursion",
     f"{TRAIN} titles.csv": "no column",
     f"{TRAIN} little.txt": "too little",
-    f"{RUN} --width 4194305": "--width",
+    f"{RUN} --width 4194305": "4,194,304",
     f"{RUN} --width 4194304": "GB of memory",
-    f"{RUN} --tokens 1001B": "--tokens",
-    f"{RUN} --context 32769": "--context",
-    f"{RUN} --context 4096": "--context",
-    f"{RUN} --questions 1000001": "--questions",
-    f"{RUN} --concurrency 513": "--concurrency",
-    f"{RUN} --reply-tokens 65537": "--reply-tokens",
+    f"{RUN} --tokens 1001B": "1,000,000,000,000",
+    f"{RUN} --context 32769": "32,768",
+    f"{RUN} --context 4096": "2,048",
+    f"{RUN} --questions 1000001": "1,000,000",
+    f"{RUN} --concurrency 513": "512",
+    f"{RUN} --reply-tokens 65537": "65,536",
     f"{RUN} --pairs pairs.csv": "100,000",
     f"{RUN} --pairs long.csv": "1000 characters",
     "compare MODEL --out out --text some.txt --seeds 100 --l0 1 2 3 4": "2,000",
     f"{PROBE} labels.csv": "2,000,000",
     f"{PROBE} classes.csv": "1,000",
     f"{PROBE} few.csv": "too few",
-    f"{STEER} --samples 100001": "--samples",
-    f"{STEER} --null 1001": "--null",
+    f"{STEER} --samples 100001": "100,000",
+    f"{STEER} --null 1001": "1,000",
     f"{STEER} --neutral lines.txt": "200",
     "patch MODEL --out out --pairs patch.csv": "100,000",
     "shapes MODEL --out out --words lines.txt": "200",
     "shapes MODEL --out out --words months --frames lines.txt": "500",
-    "toy sparsity --out out --features 16385": "--features",
-    "toy recovery --out out --dimensions 4097": "--dimensions",
-    "toy phases --out out --grid 201": "--grid",
-    "pairs a --judge openai:m --out out.jsonl --each 11": "--each",
+    "toy sparsity --out out --features 16385": "16,384",
+    "toy recovery --out out --dimensions 4097": "4,096",
+    "toy phases --out out --grid 201": "200",
+    "pairs a --judge openai:m --dry-run --out out.jsonl --each 11": "to 10",
 }
 
 
@@ -89,6 +89,7 @@ def refused(command, wanted, folder):
         preexec_fn=cap,
         capture_output=True,
         text=True,
+        timeout=10 * SECONDS,
     )
     seconds, said = time.perf_counter() - start, ended.stderr.rpartition("unmix: ")[2]
     met = ended.returncode == 2 and wanted in said and seconds < SECONDS

@@ -1,4 +1,4 @@
-"""Time one training step in unmix and its peers, side by side: `make bench`.
+"""Time one training step in unmix and its peers, side by side: `make bench-peers`.
 
 A step is forward, backward, the decoder constraint where the tool has one, and Adam, on the same
 batches. Each peer is tried at every precision and speed option it has, SAELens's best is tried

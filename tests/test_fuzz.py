@@ -124,7 +124,8 @@ def test_any_reply_gives_a_value_or_none(text, tagged):
     assert prompts.verdict(reply).choice in (1, 2, None)
     assert (score := labels._detected(test, reply)) is None or score.n == 2
     assert 0 <= (effects.overall(text) or 0) <= 2
-    assert pair_writing.pair("c", reply)
+    found = pair_writing.pair("c", reply)
+    assert isinstance(found, str) or found.positive != found.negative
 
 
 @given(st.text("0123456789.,_ekKmM+-²٣ ", max_size=8))

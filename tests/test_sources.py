@@ -164,11 +164,12 @@ def test_bad_files_name_the_cause(tmp_path, name, content, message):
         Source(tmp_path / name).check()
 
 
-def test_an_overlong_row_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_an_overlong_row_is_refused(tmp_path, monkeypatch, name):
     monkeypatch.setattr(files, "MAX_ROW", 2**20)
-    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "x" * 2**20}))
-    with pytest.raises(UnmixError, match="line 1, is over 1 MB"):
-        read(tmp_path / "a.jsonl")
+    (tmp_path / name).write_text('"text"\n' + json.dumps("x" * 2**20))
+    with pytest.raises(UnmixError, match="line 2, is over 1 MB"):
+        read(tmp_path / name)
 
 
 @pytest.mark.parametrize("name", ["nowhere.txt", "data/nowhere.jsonl", "Some prose. " * 500])

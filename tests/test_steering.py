@@ -1,5 +1,6 @@
 """Finding directions, pricing them, and the whole job on a tiny model."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -320,3 +321,10 @@ def test_gpt2_is_steered_to_good_reviews(data, real_model, tmp_path):
     assert all(
         found[name].lead.low > 0.1 and found[name].lead.high > 0.25 for name in ("unedited", "null")
     )
+
+
+def test_a_direction_from_das_is_tried_both_ways(model, tmp_path):
+    along = unmix.Direction.along(torch.ones(tiny.N), "resid_pre.1")
+    options = QUICK | {"words": "a", "concept": "a", "strength": 0.01, "out": tmp_path}
+    found = unmix.steer(model, direction=dataclasses.replace(along, origin="DAS"), **options)
+    assert [one.site for one in found.sweep] == ["resid_pre.1", "resid_pre.1, reversed"]

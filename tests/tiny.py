@@ -26,7 +26,8 @@ _LLAMA = {
 CONFIGS = {
     "gpt2": {"n_embd": N, "n_inner": 48, "n_layer": 3, "n_head": 4, "n_positions": 256},
     "gpt_neo": {"hidden_size": N, "intermediate_size": 48, "num_layers": 3, "num_heads": 4}
-    | {"attention_types": [[["global", "local", "global"], 1]], "max_position_embeddings": 256},
+    | {"attention_types": [[["global", "local", "global"], 1]], "max_position_embeddings": 256}
+    | {"window_size": 4},
     "gpt_neox": {k: v for k, v in _LLAMA.items() if k not in ("head_dim", "num_key_value_heads")},
     **dict.fromkeys(
         ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"], _LLAMA

@@ -72,8 +72,12 @@ def built_in_classes(package: str) -> dict[str, Any]:
     """The classes in a package's modules that have a `name` of their own, by that name."""
     modules = iter_modules(import_module(package).__path__, f"{package}.")
     values = (v for module in modules for v in vars(import_module(module.name)).values())
-    named = (v for v in values if isinstance(v, type) and isinstance(vars(v).get("name"), str))
-    return dict(sorted({vars(v)["name"]: v for v in named}.items()))
+    found: dict[str, Any] = {}
+    for value in values:
+        if isinstance(value, type) and isinstance(name := vars(value).get("name"), str):
+            if found.setdefault(name, value) is not value:
+                raise TypeError(f"Two classes in {package} have the name '{name}'.")
+    return dict(sorted(found.items()))
 
 
 def positive(value: float | None, name: str) -> None:

@@ -79,6 +79,14 @@ def read_chunks(path: Path, size: int) -> Iterator[str]:
         yield from iter(lambda: text.read(size), "")
 
 
+def lines_of(text: TextIO, path: Path) -> Iterator[str]:
+    """Never holds more than `MAX_ROW` of a line."""
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW), ""), 1):
+        if len(line) == MAX_ROW:
+            raise UnmixError(f"{path}, line {number}, is over {MAX_ROW >> 20} MB. Split it up.")
+        yield line
+
+
 def read_rows(path: Path, choose: Choose) -> Iterator[Row]:
     """The chosen columns of each row. Names match whatever their case or the spaces round them."""
     readers = {".json": _json, ".jsonl": _jsonl, ".parquet": _parquet}
@@ -96,7 +104,7 @@ def pick(record: Any, choose: Choose) -> Row:
     return {name: fields[name] for name in choose(list(fields))}
 
 
-def listing(names: list[str]) -> str:
+def listing(names: Sequence[str]) -> str:
     """For a message about a column that a table lacks."""
     return f"It has: {', '.join(name[:30] for name in names[:12])}."
 
@@ -119,9 +127,7 @@ def _name(cell: str) -> str:
 
 def _jsonl(path: Path, choose: Choose) -> Iterator[Row]:
     with open_text(path) as text:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_ROW), ""), 1):
-            if len(line) == MAX_ROW:
-                raise UnmixError(f"{path}, line {number}, is over {MAX_ROW >> 20} MB. Split it up.")
+        for number, line in enumerate(lines_of(text, path), 1):
             try:
                 if line.strip() and (record := json.loads(line)):
                     yield pick(record, choose)
@@ -151,7 +157,7 @@ def read_delimited(path: Path, choose: Choose, layout: Layout | None = None) -> 
 
         def lines() -> Iterator[str]:
             text.seek(0)
-            return islice(text, skip, None)
+            return islice(lines_of(text, path), skip, None)
 
         # Tab-separated files often quote nothing. If every line is a whole row, a stray quote in
         # one is text, and must not reach the next.

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -68,9 +69,10 @@ def read_texts(path: Path, columns: Columns) -> Iterator[Any]:
     """A table's texts, a few at a time. A .txt file that is no table has one on each line."""
     if files.kind(path) == ".txt" and (columns.borrowed or not columns.column):
         with files.open_text(path) as text:
-            head = [line for line in islice(text, 100) if line.strip()]
+            lines = files.lines_of(text, path)
+            head = [line for line in islice(lines, 100) if line.strip()]
             if not all("\t" in line for line in head):
-                yield from filter(str.strip, chain(head, text))
+                yield from filter(str.strip, chain(head, lines))
                 return
     yield from (row["column"] for row in _rows(path, {"column": _text_names(columns)}, []))
 
@@ -78,7 +80,8 @@ def read_texts(path: Path, columns: Columns) -> Iterator[Any]:
 def _rows(path: Path, wanted: dict[str, list[str]], optional: list[str]) -> Iterator[files.Row]:
     """Each row that is not empty, by flag. `wanted` has each flag's possible column names."""
 
-    def columns(names: list[str]) -> dict[str, str]:
+    @lru_cache(16)
+    def columns(*names: str) -> dict[str, str]:
         found: dict[str, str] = {}
         for flag, allowed in wanted.items():
             if present := [name for one in allowed if (name := one.strip().lower()) in names]:
@@ -93,7 +96,7 @@ def _rows(path: Path, wanted: dict[str, list[str]], optional: list[str]) -> Iter
         return found
 
     def choose(names: list[str]) -> list[str]:
-        return list(columns(names).values())
+        return list(columns(*names).values())
 
     rows = files.read_rows(path, choose)
     try:
@@ -108,7 +111,7 @@ def _rows(path: Path, wanted: dict[str, list[str]], optional: list[str]) -> Iter
             with files.reading(Path(f"{path}, row {number}")):
                 row["messages"] = json.loads(row["messages"])
         if any(value is not None and str(value).strip() for value in row.values()):
-            yield {flag: row[name] for flag, name in columns(list(row)).items()}
+            yield {flag: row[name] for flag, name in columns(*row).items()}
 
 
 class _NoColumn(UnmixError):
@@ -120,7 +123,8 @@ def _without_header(path: Path) -> files.Layout | None:
     if files.kind(path) not in files.DELIMITED:
         return None
     with files.open_text(path) as text:
-        lines = [line for line in text.readlines(2**20) if line.strip(" \t\n,;|")]
+        start = text.read(2**20) + text.readline(2**20)
+    lines = [line for line in start.split("\n") if line.strip(" \t,;|")]
     for separator in "\t,;|":
         rows = [files.cells(line, separator) for line in lines]
         if len(rows) > 1 and all(row[1:] and not "".join(row[2:]).strip() for row in rows):

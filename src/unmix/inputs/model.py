@@ -101,7 +101,7 @@ class Model:
         if given.id.fingerprint != was.fingerprint or given.tokenizer.bos != bos:
             raise UnmixError(
                 f"{given.name} does not have the weights, precision and BOS rule that this was "
-                f"trained on. Hook --model at the original {was.short}."
+                f"trained on. Point --model at the original {was.short}."
             )
         return given
 

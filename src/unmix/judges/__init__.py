@@ -18,6 +18,8 @@ def load_judge(
 ) -> Judge:
     """A language model's replies are kept in the folder `replies`."""
     if isinstance(judge, Judge):
+        if not hasattr(judge, "name"):
+            raise UnmixError(f"{type(judge).__name__} needs a `name`, to store its scores under.")
         return judge
     if not isinstance(judge, str):
         raise UnmixError("A judge is a name, or an instance of a subclass of unmix.Judge.")
@@ -29,6 +31,6 @@ def load_judge(
     named = built_in_classes(__name__)
     found = from_file(judge, "judge") if ".py:" in judge else named.get(judge)
     if isinstance(found, type) and issubclass(found, Judge):
-        return found.on(device)
+        return load_judge(found.on(device), options, replies, device)
     choices = ", ".join([*named, *(f"{service}:MODEL" for service in SERVICES), "file:PATH"])
     raise UnmixError(f"There is no judge '{judge}'.\nUse {choices}, or your own as FILE.py:CLASS.")

@@ -90,7 +90,7 @@ class FileJudge(Judge):
     def _from_text(self) -> Iterator[tuple[str, str, str]]:
         key = None
         with files.open_text(self.path) as text:
-            for line in text:
+            for line in files.lines_of(text, self.path):
                 if heading := re.match(r"[#\s]*\d+ of \d+ \((\w+)\)", line):
                     key = heading[1]
                 elif key and (found := re.match(r"(?i)[\s*]*answer[\s*]*:(.*)", line)):

@@ -16,7 +16,7 @@ from unmix.studies.folder import RunFolder
 from unmix.studies.steer_options import finite
 from unmix.surveys.survey import Survey
 
-Saved = str | Path | Edit | Direction
+Saved = str | Path | Edit | Direction | Probe
 
 
 def clamp(folder: str | Path, latent: int) -> tuple[Clamp, list[str]]:
@@ -45,6 +45,8 @@ def load_edit(given: Saved, latent: int | None, positive: str | None) -> Edit:
         else:
             file = folder.path / directions.FILE
             given = Edit.load(file if file.exists() else given)
+    if isinstance(given, Probe):
+        given = given.direction(positive)
     return given if isinstance(given, Edit) else Add(given)
 
 

@@ -185,7 +185,11 @@ class SteerPlan:
             moved = replace(self.given, dictionary=self.given.dictionary.to(model.device))
             return [levers.clamping(moved)]
         if self.given:
-            return [levers.along(self.given)]
+            found = [levers.along(self.given)]
+            if self.given.origin == "DAS":  # its sign is chance
+                back = levers.along(replace(self.given, write=-self.given.write))
+                found.append(replace(back, name=f"{back.name}, reversed"))
+            return found
         if self.source.pair:
             return levers.from_pair(model, self.source.pair, self.sites(model))
         assert self.examples

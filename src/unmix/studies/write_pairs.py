@@ -94,7 +94,7 @@ def _concepts(given: str | Path) -> list[str]:
         return [given]
     if files.kind(path := Path(given).expanduser()) in files.TEXT:
         with files.open_text(path) as text:
-            return text.read().splitlines()
+            return list(files.lines_of(text, path))
 
     choose = files.columns(path, ["concept"])
     return [str(row["concept"] or "") for row in files.read_rows(path, choose)]
