@@ -28,8 +28,8 @@ from unmix.inputs.sources import Source
 from unmix.inputs.stream import Frame
 from unmix.studies.job import Job
 
-WIDTH, K, TOKENS, CONTEXT, LEAD = 4096, 32, 600_000, 128, 3
-RATE = 3e-3  # better for both peers than 1e-3 and 8e-3
+WIDTH, K, TOKENS, CONTEXT, BATCH, LEAD = 4096, 32, 600_000, 128, 512, 3
+STEPS = TOKENS // BATCH
 train, heldout, out = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 
 
@@ -41,16 +41,16 @@ def documents():
     return datasets.Dataset.from_dict({"text": texts}).shuffle(0).take(int(share * len(texts)))
 
 
-def with_sparsify(batch, folder):
+def with_sparsify(rate, folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     rows = chunk_and_tokenize(documents(), tokenizer, max_seq_len=CONTEXT, num_proc=1)
     config = sparsify.TrainConfig(
         sparsify.SparseCoderConfig(num_latents=WIDTH, k=K),
-        batch_size=batch // CONTEXT,
+        batch_size=BATCH // CONTEXT,
         optimizer="adam",
-        lr=RATE,
+        lr=rate,
         save_every=10**9,
-        lr_warmup_steps=TOKENS // batch // 50,
+        lr_warmup_steps=STEPS // 50,
         hookpoints=["layers.2"],
         log_to_wandb=False,
         save_dir=str(folder),
@@ -62,7 +62,7 @@ def with_sparsify(batch, folder):
     return folder / "run/layers.2"
 
 
-def with_saelens(batch, folder):
+def with_saelens(rate, folder):
     own = {"normalize_activations": "expected_average_only_in", "aux_loss_coefficient": 0}
     config = sae_lens.LanguageModelSAERunnerConfig(
         sae_lens.TopKTrainingSAEConfig(512, WIDTH, k=K, use_sparse_activations=True, **own),
@@ -73,11 +73,11 @@ def with_saelens(batch, folder):
         is_dataset_tokenized=False,
         streaming=False,
         training_tokens=TOKENS,
-        train_batch_size_tokens=batch,
+        train_batch_size_tokens=BATCH,
         context_size=CONTEXT,
-        lr=RATE,
-        lr_warm_up_steps=TOKENS // batch // 50,
-        lr_decay_steps=TOKENS // batch // 2,
+        lr=rate,
+        lr_warm_up_steps=STEPS // 50,
+        lr_decay_steps=STEPS // 2,
         exclude_special_tokens=True,
         n_batches_for_norm_estimate=16,
         output_path=str(folder),
@@ -119,7 +119,7 @@ ids = rows.take(list(range(0, rows.count, 8)))[0]
 h = torch.cat([model.capture(part, "resid_pre.3")[part != 0] for part in ids.split(16)])
 h = h[Frame.of(None, h, False).usual(h)]
 print(f"RESULT {torch.get_num_threads()} threads; {peers.VERSIONS}")
-theirs = [race(tool, batch) for tool in (with_sparsify, with_saelens) for batch in (256, 512)]
+theirs = [race(tool, rate) for tool in (with_sparsify, with_saelens) for rate in (3e-3, 8e-3)]
 goal, taken = min(theirs)
 for tokens in (150_000, 220_000, 300_000, 450_000, 600_000, 900_000):
     error, seconds = race(with_unmix, tokens)

@@ -145,10 +145,11 @@ class Steering(Result):
         if leads["unedited"].low <= 0:
             said += " That is no clear gain."
         elif not self.beats_null:
-            said += (
-                f" That is not clearly more than {self.null} directions do at the same cost: "
-                f"one in twenty may reach {self.null_ceiling:.2f}."
-            )
+            said += f" That is not clearly more than {self.null} directions do at the same cost: "
+            if after > self.null_ceiling:
+                said += f"its lead is {leads['null']:+.2f}. More --samples would tell."
+            else:
+                said += f"one in twenty may reach {self.null_ceiling:.2f}."
         else:
             said += f" That is clearly more than {self.null} directions do at the same cost."
         lead = leads["prompted"]
