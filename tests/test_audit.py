@@ -98,6 +98,8 @@ def test_a_latent_is_audited_with_no_other_input(finished, model_folder, tmp_pat
     assert untested == ["readable", "beyond_words", "transfers", "carries"]
     assert found["matched"]["links"][0].startswith(finished.report.as_uri() + "#")
     assert f"{finished.report.as_uri()}#{latent}" not in found["matched"]["links"]
+    read = unmix.Direction.load(tmp_path / "a").read[0]
+    assert read.equal(unmix.Dictionary.load(run, "cpu").encoder[latent])
 
 
 def test_the_latent_that_matches_a_label_is_found(finished, model_folder, tmp_path):
