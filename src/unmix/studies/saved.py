@@ -35,7 +35,7 @@ def load_edit(given: Saved, latent: int | None, positive: str | None) -> Edit:
             raise UnmixError(f"{name} must be an edit or a direction, such as unmix.Apply(...).")
     if isinstance(given, str | Path):
         if (folder := RunFolder(given)).probing.exists():
-            given = Probe.load(given).direction(positive)
+            given = Probe.load(given)
         elif folder.training.exists():
             if latent is None:
                 raise UnmixError(

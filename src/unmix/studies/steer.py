@@ -53,9 +53,9 @@ def steer(
             "Say how to measure the effect: --classifier, --words, --judge or --function, or give "
             "questions with two answers as --prompts."
         )
-    model = model_for(model, device, source.direction)
-    if model.edited or not model.causal:
-        raise UnmixError("Steering needs a model that writes text, outside any `model.edit` block.")
+    model = model_for(model, device, source.direction).unedited()
+    if not model.causal:
+        raise UnmixError("Steering needs a model that writes text.")
     if plan.given:
         with model.edit(edit := plan.given if isinstance(plan.given, Clamp) else Add(plan.given)):
             model.width(edit.where)  # refuses another model's, site's or width's
